@@ -1,0 +1,3 @@
+from .config import HookedViTConfig as HookedViTConfig
+from .config import Preprocessing as Preprocessing
+from .errors import NotApplicableError as NotApplicableError

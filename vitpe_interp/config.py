@@ -1,0 +1,210 @@
+"""What a model is: its architecture, its position scheme, and how it expects its images."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal, Self, get_args, get_origin
+
+from vitpe_interp.errors import require_choice, require_positive
+
+Size = int | Sequence[int]
+
+
+def height_width(size: Size) -> tuple[int, int]:
+    """One number stands for a square."""
+    sides = tuple(size) if isinstance(size, Sequence) else (size, size)
+    if len(sides) != 2:
+        raise ValueError(f"A size is one number or (height, width), not {size!r}.")
+    require_positive(height=sides[0], width=sides[1])
+    return int(sides[0]), int(sides[1])
+
+
+def _normalise_fields(config: Any) -> None:
+    """Check the `Literal` fields and freeze lists, so that a config equals its JSON round trip."""
+    for spec in fields(config):
+        value = getattr(config, spec.name)
+        if get_origin(spec.type) is Literal:
+            require_choice(spec.name, value, get_args(spec.type))
+        elif isinstance(value, list):
+            object.__setattr__(config, spec.name, tuple(value))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessing:
+    """Resize, centre crop and normalisation, in that order.
+
+    Attributes:
+        resize: One number is the short side, keeping the aspect; a pair is (height, width).
+        crop: (height, width) of the centre crop, if there is one.
+        interpolation: Pillow's filter for the resize.
+        crop_offset: How half of an odd margin is rounded: transformers floors, timm rounds.
+        mean: Subtracted from each channel of pixels in [0, 1].
+        std: What each channel is then divided by.
+    """
+
+    resize: Size
+    crop: Sequence[int] | None = None
+    interpolation: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] = (
+        "bicubic"
+    )
+    crop_offset: Literal["floor", "round"] = "round"
+    mean: Sequence[float] = (0.5, 0.5, 0.5)
+    std: Sequence[float] = (0.5, 0.5, 0.5)
+
+    def __post_init__(self) -> None:
+        _normalise_fields(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HookedViTConfig:
+    """The architecture of a `HookedViT`. The defaults give a 0.8M-parameter model for CIFAR-10.
+
+    Attributes:
+        image_size: The native size in pixels: one number, or (height, width).
+        patch_size: The side of a patch in pixels.
+        d_model: Width of the residual stream.
+        n_layers: Number of blocks.
+        n_heads: Attention heads in a block. They divide `d_model` between them.
+        d_mlp: Width of an MLP's hidden layer.
+        n_classes: Number of logits. With 0 the model returns its pooled features.
+        pos_encoding: The name of a position scheme, or several names to combine them.
+        prefix_position: Whether prefix tokens have a learned additive position, or zeros.
+        causal: Hide later patches, in raster order, and all prefix tokens from each patch.
+        table_grid: The grid at which learned tables are stored, if not the native one.
+        table_antialias: Whether a table is resized with antialiasing, as timm does.
+        table_init_std: The deviation of a new additive table.
+        rope_style: Whose pairing of channels and coordinates the rotary schemes follow.
+        rope_base: The base of the rotary frequencies.
+        max_offset: Where `relative` (default 2) and `relative_bias` (default none) clip offsets.
+        alibi_slopes: One slope a head, in place of 2^(-8h/H).
+        class_token: Whether there is a class token.
+        distillation_token: Whether DeiT's distillation token follows it.
+        n_registers: Number of register tokens, which follow those.
+        pooling: What the head reads: the class token, the mean of the patches, both side by
+            side, or (`distilled`) the class and distillation tokens side by side.
+        pool_before_norm: Pool first and apply `ln_final` to the pooled vector.
+        ln_pre: Whether a LayerNorm precedes block 0.
+        ln_final: Whether a LayerNorm follows the last block.
+        ln_eps: The epsilon of every LayerNorm.
+        activation: The MLP's nonlinearity.
+        gated_mlp: Multiply the activation by a second projection (SwiGLU, with `silu`).
+        layer_scale: Whether attention and MLP outputs have a learned gain a channel.
+        dropout: Applied to the embedding and to what blocks write, in training only.
+        preprocessing: By default, resize the short side, crop to `image_size`, scale to [-1, 1].
+        class_names: The name of each logit.
+        provenance: Free-form JSON: where the weights came from, or how they were trained.
+    """
+
+    image_size: Size = 32
+    patch_size: int = 4
+    d_model: int = 128
+    n_layers: int = 6
+    n_heads: int = 4
+    d_mlp: int = 256
+    n_classes: int = 10
+
+    pos_encoding: str | Sequence[str] = "learned"
+    prefix_position: Literal["learned", "zero"] = "learned"
+    causal: bool = False
+    table_grid: Size | None = None
+    table_antialias: bool = False
+    table_init_std: float = 0.2
+    rope_style: Literal["naver", "dinov3"] = "naver"
+    rope_base: float = 100.0
+    max_offset: int | None = None
+    alibi_slopes: Sequence[float] | None = None
+
+    class_token: bool = True
+    distillation_token: bool = False
+    n_registers: int = 0
+    pooling: Literal["class", "mean", "class_and_mean", "distilled"] = "class"
+    pool_before_norm: bool = False
+    ln_pre: bool = False
+    ln_final: bool = True
+    ln_eps: float = 1e-6
+    activation: Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"] = "gelu"
+    gated_mlp: bool = False
+    layer_scale: bool = False
+    dropout: float = 0.0
+
+    preprocessing: Preprocessing | None = field(default=None, repr=False)
+    class_names: Sequence[str] | None = field(default=None, repr=False)
+    provenance: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        _normalise_fields(self)
+        sizes = ("patch_size", "d_model", "n_layers", "n_heads", "d_mlp")
+        require_positive(**{name: getattr(self, name) for name in sizes})
+        self.grid_of(*height_width(self.image_size))
+        schemes, slopes, names = self.schemes, self.alibi_slopes, self.class_names
+        if self.d_model % self.n_heads:
+            raise ValueError(f"n_heads={self.n_heads} does not divide d_model={self.d_model}.")
+        if min(self.n_classes, self.n_registers, self.max_offset or 0) < 0:
+            raise ValueError("n_classes, n_registers and max_offset cannot be negative.")
+        if not 0 <= self.dropout < 1:
+            raise ValueError(f"dropout must lie in [0, 1), not {self.dropout}.")
+        if len(set(schemes)) < len(schemes):
+            raise ValueError(f"pos_encoding={self.pos_encoding!r} names a scheme twice.")
+        if self.pooling != "mean" and not self.class_token:
+            raise ValueError(f"pooling={self.pooling!r} needs a class token. Use pooling='mean'.")
+        if self.pooling == "distilled" and not self.distillation_token:
+            raise ValueError("pooling='distilled' needs distillation_token=True.")
+        if slopes is not None and len(slopes) != self.n_heads:
+            raise ValueError(f"Got {len(slopes)} alibi_slopes for {self.n_heads} heads.")
+        if names is not None and len(names) != self.n_classes:
+            raise ValueError(f"Got {len(names)} class_names for {self.n_classes} classes.")
+
+    @property
+    def d_head(self) -> int:
+        return self.d_model // self.n_heads
+
+    @property
+    def n_prefix(self) -> int:
+        """Tokens before the patches: class, distillation, registers."""
+        return self.class_token + self.distillation_token + self.n_registers
+
+    @property
+    def schemes(self) -> tuple[str, ...]:
+        """The names of the position schemes; empty for `none`."""
+        names = [self.pos_encoding] if isinstance(self.pos_encoding, str) else self.pos_encoding
+        return tuple(name for name in names if name != "none")
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """(rows, columns) of patches at the native size."""
+        return self.grid_of(*height_width(self.image_size))
+
+    @property
+    def stored_grid(self) -> tuple[int, int]:
+        """(rows, columns) of the learned tables."""
+        return self.grid if self.table_grid is None else height_width(self.table_grid)
+
+    @property
+    def transform(self) -> Preprocessing:
+        """`preprocessing`, or its default."""
+        height, width = height_width(self.image_size)
+        return self.preprocessing or Preprocessing(resize=max(height, width), crop=(height, width))
+
+    def grid_of(self, height: int, width: int) -> tuple[int, int]:
+        """(rows, columns) of patches in an image of this size."""
+        patch = self.patch_size
+        if height % patch or width % patch or not height or not width:
+            near = [max(1, round(side / patch)) * patch for side in (height, width)]
+            raise ValueError(
+                f"The patch size {patch} does not divide an image of {height}×{width} pixels. "
+                f"The nearest size that works is {near[0]}×{near[1]}."
+            )
+        return height // patch, width // patch
+
+    def to_dict(self) -> dict[str, Any]:
+        """The config as values that JSON can hold."""
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """The inverse of `to_dict`. An unknown key is an error."""
+        for key in values:
+            require_choice("model setting", key, [spec.name for spec in fields(cls)])
+        values = dict(values)
+        if values.get("preprocessing") is not None:
+            values["preprocessing"] = Preprocessing(**values["preprocessing"])
+        return cls(**values)
