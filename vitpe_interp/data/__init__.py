@@ -1,0 +1,1 @@
+"""Images from any source, and their way into a model."""

@@ -1,0 +1,56 @@
+"""From images to the normalised pixels that a model takes, and back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float, UInt8
+from torch import Tensor
+
+from vitpe_interp.config import Preprocessing
+from vitpe_interp.data.batches import batches
+from vitpe_interp.data.load import load_images
+from vitpe_interp.data.resizing import resize_and_crop
+from vitpe_interp.memory import require_memory
+
+__all__ = ["denormalize", "normalize", "preprocess", "resize_and_crop"]
+
+
+def _per_channel(values: Sequence[float], like: Tensor) -> Float[Tensor, "3 1 1"]:
+    # Filled on the device: a copy from the host would wait for it, and break a CUDA graph.
+    return torch.stack([like.new_full((1, 1), value) for value in values])
+
+
+def normalize(
+    pixels: UInt8[Tensor, "*batch 3 height width"] | Float[Tensor, "*batch 3 height width"],
+    prep: Preprocessing,
+) -> Float[Tensor, "*batch 3 height width"]:
+    """The model's float32 input, from pixels in 0 to 255 (uint8) or in [0, 1] (floating point)."""
+    scaled = pixels.to(torch.float32, copy=True)
+    if pixels.dtype == torch.uint8:
+        scaled.div_(255)
+    return scaled.sub_(_per_channel(prep.mean, scaled)).div_(_per_channel(prep.std, scaled))
+
+
+def denormalize(
+    x: Float[Tensor, "*batch 3 height width"], prep: Preprocessing
+) -> Float[Tensor, "*batch 3 height width"]:
+    """The inverse of `normalize`: float32 on the scale of [0, 1], not clamped."""
+    x = x.float()
+    return x * _per_channel(prep.std, x) + _per_channel(prep.mean, x)
+
+
+def preprocess(source: Any, prep: Preprocessing) -> Float[Tensor, "batch 3 height width"]:
+    """All of `source`, which is anything that `load_images` takes, as one batch for the model."""
+    images = load_images(source)
+    x = None
+    for batch in batches(images, prep, 32):
+        shape = batch.pixels.shape[1:]
+        if x is None:
+            what = f"A tensor of {len(images):,} images of {shape[1]}×{shape[2]} pixels"
+            advice = "Preprocess a slice such as images[:64], or use measure, which streams."
+            require_memory(4 * len(images) * shape.numel(), batch.pixels.device, what, advice)
+            x = torch.empty(len(images), *shape, dtype=torch.float32, device=batch.pixels.device)
+        x[batch.ids] = normalize(batch.pixels, prep)
+    assert x is not None
+    return x

@@ -1,0 +1,77 @@
+"""Where pixels are kept: a source reads one numbered row at a time, from any thread."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self, final
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from vitpe_interp.data.decoding import decode
+
+Indices = NDArray[np.int64]
+
+
+def file_digest(path: str | Path) -> bytes:
+    """A hash of a file's bytes, which neither its name nor its date enters."""
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+class Source(ABC):
+    """Numbered images. A source can be pickled."""
+
+    @abstractmethod
+    def read(self, row: int) -> Image.Image:
+        """The RGB image in `row`, or an `UnreadableImageError`."""
+
+    @abstractmethod
+    def name(self, row: int) -> str:
+        """What a message calls the image in `row`."""
+
+    def content(self, row: int) -> bytes:
+        """Bytes that differ whenever the image in `row` does."""
+        image = self.read(row)
+        return repr(image.size).encode() + image.tobytes()
+
+    def restricted_to(self, rows: Indices) -> Self:
+        """A source with the same numbering, of which only `rows` will be read."""
+        return self
+
+
+@final
+class FileSource(Source):
+    """One file an image."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self.paths = paths
+
+    def read(self, row: int) -> Image.Image:
+        return decode(self.paths[row], self.paths[row])
+
+    def name(self, row: int) -> str:
+        return self.paths[row]
+
+    def content(self, row: int) -> bytes:
+        return file_digest(self.paths[row])
+
+
+@final
+class ArraySource(Source):
+    """Decoded pixels, as (image, height, width, 3)."""
+
+    def __init__(self, pixels: NDArray[np.uint8], title: str) -> None:
+        self.pixels = pixels
+        self.title = title
+
+    def read(self, row: int) -> Image.Image:
+        return Image.fromarray(self.pixels[row])
+
+    def name(self, row: int) -> str:
+        return f"{self.title}, row {row}"
+
+    def content(self, row: int) -> bytes:
+        return repr(self.pixels.shape[1:]).encode() + bytes(self.pixels[row].tobytes())
