@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, final
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import Image
 from torch.utils.data import Subset
 
 from vitpe_interp.data.decoding import UnreadableImageError, decode
+from vitpe_interp.data.folders import read_files
 from vitpe_interp.data.images import Images, with_labels
 from vitpe_interp.data.parquet import IMAGE_COLUMNS, label_column
 from vitpe_interp.data.sources import Source
@@ -63,26 +65,34 @@ def read_dataset(dataset: Any) -> Images:
     if not n_rows:
         return images
     labels, classes = _exposed_labels(dataset)
-    first = source.item(0)[1]
-    if labels is None and first is not None and not _is_class(first):
-        return images  # Masks, boxes or captions
-    if labels is None and first is None and not isinstance(dataset, list | tuple):
-        return images
+    if labels is not None and _is_plain_image_folder(dataset):
+        files = read_files([str(Path(path).absolute()) for path, _ in dataset.samples], title)
+        return with_labels(files, labels, classes)
+
+    def label_of(row: int) -> Any:
+        label = source.item(row)[1]
+        return label.tolist() if hasattr(label, "tolist") else label
+
     # A subclass may relabel its items and leave the attribute as it was.
     checked = np.linspace(0, n_rows - 1, min(n_rows, 8), dtype=int).tolist()
-    if labels is not None and any(labels[row] != source.item(row)[1] for row in checked):
+    if labels is not None and any(labels[row] != label_of(row) for row in checked):
         labels = classes = None
-    if labels is None:
-        labels = [source.item(row)[1] for row in range(n_rows)]
-    if not all(label is None or _is_class(label) for label in labels):
+    if labels is None and any(isinstance(label_of(row), int | str) for row in checked):
+        labels = [label_of(row) for row in range(n_rows)]
+    # Masks, boxes and scores are not classes.
+    if labels is None or not all(isinstance(label, int | str | None) for label in labels):
         return images
     return with_labels(images, labels, classes)
 
 
-def _is_class(label: Any) -> bool:
-    if hasattr(label, "tolist"):
-        label = label.tolist()
-    return isinstance(label, int | str)
+def _is_plain_image_folder(dataset: Any) -> bool:
+    """Whether the files can be read directly: in parallel, upright, and named in messages."""
+    return (
+        type(dataset).__module__.startswith("torchvision.")
+        and getattr(getattr(dataset, "loader", None), "__name__", None) == "default_loader"
+        and hasattr(dataset, "samples")
+        and dataset.transform is None
+    )
 
 
 def _class_columns(dataset: Any) -> list[str]:
@@ -109,7 +119,5 @@ def _exposed_labels(dataset: Any) -> tuple[list[Any] | None, list[str] | None]:
     for attribute in ("targets", "labels", "_labels"):
         values: Any = getattr(dataset, attribute, None)
         if hasattr(values, "__len__") and len(values) == len(dataset):
-            labels = values.tolist() if hasattr(values, "tolist") else list(values)
-            if _is_class(labels[0]):
-                return labels, classes
+            return [v.tolist() if hasattr(v, "tolist") else v for v in values], classes
     return None, classes

@@ -42,6 +42,8 @@ def decode(image: object, name: str) -> Image.Image:
 def _decode(image: object) -> Image.Image:
     if isinstance(image, dict):  # Hugging Face's undecoded form
         image = image.get("bytes") or image.get("path")
+    if isinstance(image, bytes) and not image:
+        raise ValueError("it holds no image bytes")
     if isinstance(image, bytes | str | os.PathLike):
         with Image.open(io.BytesIO(image) if isinstance(image, bytes) else image) as opened:
             require_size(*opened.size)

@@ -62,9 +62,11 @@ def _read_whole(folder: Path, title: str, split: str | None) -> Images:
             f"of images ({subfolders[0]}), so their classes are unclear. Move the loose images "
             "into a class folder, or pass a list of files."
         )
-    # "train" alone among other names is a class, as in CIFAR-100 and Pascal VOC.
-    named_as_splits = [name for name in subfolders if name.lower() in _SPLITS]
-    if len(named_as_splits) >= min(2, len(subfolders)):
+    # Among other names, one "train" with images directly in it is a class, as in CIFAR-100.
+    splits = [name for name in subfolders if name.lower() in _SPLITS]
+    if len(splits) >= min(2, len(subfolders)) or (
+        splits and Path(images[owners.index(splits[0])]).parent != folder / splits[0]
+    ):
         raise _needs_split(folder, subfolders)
     return with_labels(read_files(images, f"the folder {title}"), owners, subfolders)
 

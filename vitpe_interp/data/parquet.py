@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import tempfile
 import threading
 import weakref
@@ -23,6 +24,7 @@ IMAGE_COLUMNS = ("image", "img")
 LABEL_COLUMNS = ("label", "labels", "fine_label")
 _SPOOL_IN_MEMORY = 64 * 2**20
 _ROWS_AT_ONCE = 64
+_CLASS_TYPE = re.compile(r"u?int|bool|(large_)?string|dictionary")
 
 
 class _RowGroup(NamedTuple):
@@ -148,8 +150,8 @@ def _layout(path: Path, schema: Any) -> tuple[str, str | None, list[str] | None]
     features = about.get("info", {}).get("features", {})
     classes = {name: spec["names"] for name, spec in features.items() if "names" in spec}
     label = label_column(schema.names, list(classes))
-    if label is not None and schema.field(label).type.num_fields:
-        label = None  # Lists of boxes or tags are not classes.
+    if label is not None and not _CLASS_TYPE.match(str(schema.field(label).type)):
+        label = None  # Scores, and lists of boxes or tags, are not classes.
     return images[0], label, classes.get(label)
 
 

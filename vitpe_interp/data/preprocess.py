@@ -43,14 +43,14 @@ def denormalize(
 def preprocess(source: Any, prep: Preprocessing) -> Float[Tensor, "batch 3 height width"]:
     """All of `source`, which is anything that `load_images` takes, as one batch for the model."""
     images = load_images(source)
-    x = None
+    first = next(batches(images, prep, 1, order=[0])).pixels[0]
+    require_memory(
+        4 * len(images) * first.numel(),
+        first.device,
+        f"A tensor of {len(images):,} images of {first.shape[1]}×{first.shape[2]} pixels",
+        "Preprocess a slice such as images[:64], or use measure, which streams.",
+    )
+    x = first.new_empty((len(images), *first.shape), dtype=torch.float32)
     for batch in batches(images, prep, 32):
-        shape = batch.pixels.shape[1:]
-        if x is None:
-            what = f"A tensor of {len(images):,} images of {shape[1]}×{shape[2]} pixels"
-            advice = "Preprocess a slice such as images[:64], or use measure, which streams."
-            require_memory(4 * len(images) * shape.numel(), batch.pixels.device, what, advice)
-            x = torch.empty(len(images), *shape, dtype=torch.float32, device=batch.pixels.device)
         x[batch.ids] = normalize(batch.pixels, prep)
-    assert x is not None
     return x

@@ -55,8 +55,8 @@ def resize_and_crop(image: Image.Image, prep: Preprocessing) -> UInt8[Tensor, "3
 
 def prepare_one(images: Images, index: int, prep: Preprocessing) -> UInt8[Tensor, "3 height width"]:
     """`resize_and_crop` of one of `images`, with its name in any error."""
+    image = images[index]
     try:
-        image = images[index]
         return resize_and_crop(image, prep)
     except ValueError as error:
         raise UnreadableImageError(f"Cannot read {images.names[index]}: {error}.") from error
