@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 from jaxtyping import install_import_hook
 
-install_import_hook("vitpe_interp", "tests.typecheck.check")
+from tests import typecheck
+
+install_import_hook("vitpe_interp", f"{typecheck.__name__}.check")
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,9 @@
+from .analysis.measure import measure as measure
+from .analysis.result import Result as Result
 from .config import HookedViTConfig as HookedViTConfig
 from .config import Preprocessing as Preprocessing
+from .data.images import Images as Images
+from .data.load import load_images as load_images
 from .errors import NotApplicableError as NotApplicableError
 from .hooks.intervention import Intervention as Intervention
 from .hooks.point import Hook as Hook
@@ -11,9 +15,15 @@ from .interventions.position import AblatePE as AblatePE
 from .interventions.position import ScalePE as ScalePE
 from .interventions.region import Region as Region
 from .interventions.tokens import PermuteTokens as PermuteTokens
+from .metrics.accuracy import Accuracy as Accuracy
+from .metrics.accuracy import Loss as Loss
+from .metrics.base import Metric as Metric
+from .metrics.geometry import EffectiveRank as EffectiveRank
+from .metrics.geometry import EntropyRank as EntropyRank
+from .metrics.geometry import MeanCosine as MeanCosine
+from .metrics.per_image import PerImageMetric as PerImageMetric
+from .metrics.ssdc import SSDC as SSDC
 from .model.cache import ActivationCache as ActivationCache
 from .model.position.scheme import Positions as Positions
 from .model.position.scheme import PositionScheme as PositionScheme
 from .model.vit import HookedViT as HookedViT
-from .data.images import Images as Images
-from .data.load import load_images as load_images

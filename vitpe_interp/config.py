@@ -89,7 +89,8 @@ class HookedViTConfig:
         gated_mlp: Multiply the activation by a second projection (SwiGLU, with `silu`).
         layer_scale: Whether attention and MLP outputs have a learned gain a channel.
         dropout: Applied to the embedding and to what blocks write, in training only.
-        preprocessing: By default, resize the short side, crop to `image_size`, scale to [-1, 1].
+        preprocessing: By default, resize to `image_size` (a square one by the short side and a
+            centre crop) and scale to [-1, 1].
         class_names: The name of each logit.
         provenance: Free-form JSON: where the weights came from, or how they were trained.
     """
@@ -182,7 +183,8 @@ class HookedViTConfig:
     def transform(self) -> Preprocessing:
         """`preprocessing`, or its default."""
         height, width = height_width(self.image_size)
-        return self.preprocessing or Preprocessing(resize=max(height, width), crop=(height, width))
+        resize = height if height == width else (height, width)
+        return self.preprocessing or Preprocessing(resize=resize, crop=(height, width))
 
     def grid_of(self, height: int, width: int) -> tuple[int, int]:
         """(rows, columns) of patches in an image of this size."""

@@ -1,4 +1,4 @@
-"""Refusing work that cannot fit, before anything is allocated."""
+"""What a device can hold: refusing work that cannot fit, before anything is allocated."""
 
 import psutil
 import torch
@@ -22,3 +22,8 @@ def require_memory(n_bytes: int, device: torch.device, what: str, advice: str) -
             f"{what} needs {n_bytes / 1e9:,.1f} GB, and {device} has {free / 1e9:,.1f} GB free. "
             f"{advice}"
         )
+
+
+def precise(device: torch.device) -> torch.dtype:
+    """The widest float that `device` has, for sums over many images."""
+    return torch.float32 if device.type == "mps" else torch.float64

@@ -7,12 +7,17 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import filelock
 import safetensors
 import safetensors.torch
 from torch import Tensor
+
+from vitpe_interp.distributed import is_main
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 FORMAT_VERSION = 1
 
@@ -38,7 +43,12 @@ def claim(folder: StrPath) -> Iterator[Path]:
 
 
 def write_files(folder: StrPath, files: Mapping[str, bytes | str]) -> None:
-    """Write `files` into `folder`. Nothing is replaced until all of them are whole on disk."""
+    """Write `files` into `folder`. Nothing is replaced until all of them are whole on disk.
+
+    They replace their namesakes in the order given. Under `torchrun`, only rank 0 writes.
+    """
+    if not is_main():
+        return
     with claim(folder) as path:
         staging = Path(tempfile.mkdtemp(prefix=".partial-", dir=path))
         try:
@@ -88,3 +98,14 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         return safetensors.torch.load_file(path)
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from error
+
+
+def csv_text(table: "pd.DataFrame") -> str:
+    """`table` as CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def as_text(cell: object) -> object:
+        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{cell}" if is_formula else cell
+
+    text = table.select_dtypes(exclude=["number", "bool"])
+    return table.assign(**{name: text[name].map(as_text) for name in text}).to_csv(index=False)

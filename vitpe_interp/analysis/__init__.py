@@ -1,0 +1,1 @@
+"""Running metrics and sweeps over images, and their results."""

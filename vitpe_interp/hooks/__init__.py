@@ -1,0 +1,1 @@
+"""Hook points, their names, and the table of one call's hooks. Knows nothing of images."""

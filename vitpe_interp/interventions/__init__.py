@@ -1,0 +1,1 @@
+"""Changes to the forward pass, as values that compose."""

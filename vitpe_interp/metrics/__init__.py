@@ -1,0 +1,1 @@
+"""Metrics: streaming accumulators that reduce activations inside the pass."""

@@ -1,0 +1,1 @@
+"""The Vision Transformer, its hook points and its activation cache."""

@@ -1,0 +1,1 @@
+"""The `vitpe-interp` command. Each subcommand imports torch only once it runs."""

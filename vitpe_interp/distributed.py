@@ -1,0 +1,66 @@
+"""Sharing work among the processes that `torchrun` starts. Alone, every call here is trivial."""
+
+import atexit
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+_solo = ContextVar("vitpe_interp_solo", default=False)
+
+
+def world() -> tuple[int, int]:
+    """(this process's rank, the number of processes). Joins the process group on first use."""
+    if _solo.get() or not dist.is_available():
+        return 0, 1
+    if not dist.is_initialized():
+        if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+            return 0, 1
+        if torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return dist.get_rank(), dist.get_world_size()
+
+
+def is_main() -> bool:
+    """Whether this is the process that writes files and shows progress."""
+    return world()[0] == 0
+
+
+def gather(value: T) -> list[T]:
+    """Every process's `value`, by rank. All of them must call it."""
+    size = world()[1]
+    values: list[Any] = [value] * size
+    if size > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+@contextmanager
+def solo() -> Iterator[None]:
+    """Inside the block this process works, and writes, as if it were the only one."""
+    token = _solo.set(True)
+    try:
+        yield
+    finally:
+        _solo.reset(token)
+
+
+def local_device(device: str | torch.device | None) -> torch.device:
+    """`device`, where a bare `"cuda"` is this process's own GPU. None is the CPU."""
+    try:
+        chosen = torch.device(device or "cpu")
+    except RuntimeError:
+        raise ValueError(f"Unknown device {device!r}. Try 'cpu', 'cuda' or 'cuda:1'.") from None
+    if chosen.type == "cuda":
+        if not torch.cuda.is_available():
+            raise ValueError(f"device={device!r} was asked for, and torch sees no GPU.")
+        world()
+    return chosen

@@ -1,0 +1,78 @@
+"""The base of all interventions, and their composition."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, final
+
+from vitpe_interp.hooks.names import Key
+from vitpe_interp.hooks.point import HookFn
+from vitpe_interp.hooks.value import Value
+
+Edits = Iterable[tuple[Key, HookFn]]
+
+
+class Intervention(Value, ABC):
+    """A change to the forward pass, as a value. `+` or a list composes several.
+
+    Example:
+        ```python
+        @dataclass(frozen=True)
+        class DoubleMLP(vi.Intervention):
+            layer: int
+
+            def resolve(self, model):
+                return [(("mlp_out", self.layer), lambda out, hook: 2 * out)]
+
+        model(x, interventions=DoubleMLP(3) + vi.PermuteTokens())
+        ```
+    """
+
+    @abstractmethod
+    def resolve(self, model: Any) -> Edits:
+        """The (point, `fn(tensor, hook)`) pairs that carry this out on `model`.
+
+        Raises:
+            NotApplicableError: If it cannot act on this model.
+        """
+
+    def sources(self, model: Any) -> Mapping[str, Sequence[str]]:
+        """The points, by condition, that `measure` must record first, for `hook.run.sources`."""
+        return {}
+
+    def __add__(self, other: Any) -> "Intervention":
+        return Composed(flatten([self, other]))
+
+    def __radd__(self, other: Any) -> "Intervention":
+        return self if other == 0 else Composed(flatten([other, self]))  # `sum` starts from 0
+
+
+Interventions = Intervention | Sequence[Any] | None
+
+
+@final
+@dataclass(frozen=True)
+class Composed(Intervention):
+    """Several interventions. Edits run in forward order; those at one point, in this order."""
+
+    parts: tuple[Intervention, ...]
+
+    def resolve(self, model: Any) -> Edits:
+        return [edit for part in self.parts for edit in part.resolve(model)]
+
+    def __repr__(self) -> str:
+        return " + ".join(map(repr, self.parts)) or "[]"
+
+
+def flatten(interventions: object) -> tuple[Intervention, ...]:
+    """The single interventions in any nesting of lists and sums."""
+    if interventions is None:
+        return ()
+    if isinstance(interventions, Composed):
+        return interventions.parts
+    if isinstance(interventions, Intervention):
+        return (interventions,)
+    if isinstance(interventions, list | tuple):
+        return tuple(part for item in interventions for part in flatten(item))
+    hint = f" Call it: {interventions.__name__}()." if isinstance(interventions, type) else ""
+    raise TypeError(f"Expected an intervention or a list of them, got {interventions!r}.{hint}")

@@ -1,0 +1,142 @@
+"""From what a user types to the full names of hook points."""
+
+from collections.abc import Callable, Collection, Iterable
+from numbers import Integral
+from typing import Any
+
+from vitpe_interp.errors import NotApplicableError, unknown
+
+# "blocks.3.attn.hook_q", "q", ("q", 3), or ("scale", 3, "ln1")
+Key = str | tuple[Any, ...]
+Filter = Key | Callable[[str], Any] | Iterable[Key]
+Indices = int | Integral | Iterable[Any] | None
+
+_ALIASES = {"hook_in": "hook_resid_pre", "hook_out": "hook_resid_post"}
+_SHORT_ALIASES = {"attn": "pattern", "key": "k", "query": "q", "value": "v"}
+
+
+def indices(kind: str, chosen: Indices, count: int) -> list[int]:
+    """Sorted layers, heads or the like. Negative ones count from the end; None is all of them."""
+    if chosen is None:
+        return list(range(count))
+    given = chosen.tolist() if hasattr(chosen, "tolist") else chosen
+    listed = list(given) if isinstance(given, Iterable) else [given]
+    if not listed:
+        raise ValueError(f"The list of {kind}s is empty. Pass None for all of them.")
+    for index in listed:
+        if isinstance(index, bool) or not isinstance(index, Integral):
+            raise ValueError(f"A {kind} is a whole number, not {index!r}.")
+        if not -count <= int(index) < count:
+            raise ValueError(f"There is no {kind} {index}: {kind}s run from 0 to {count - 1}.")
+    return sorted({int(index) % count for index in listed})
+
+
+def _spellings(name: str) -> set[str]:
+    """`blocks.3.ln1.hook_scale` answers to `ln1.hook_scale`, `ln1_scale` and `scale`."""
+    local = name.split(".", 2)[2] if name.startswith("blocks.") else name
+    owner, _, leaf = local.rpartition(".")
+    short = leaf.removeprefix("hook_")
+    return {local, short, f"{owner}_{short}"} if owner else {local, short}
+
+
+class Names:
+    """The hook points of one model, in the order that they fire.
+
+    Args:
+        names: Their full names.
+        n_layers: The number of blocks.
+    """
+
+    def __init__(self, names: Iterable[str], n_layers: int) -> None:
+        self.n_layers = n_layers
+        self.order = {name: rank for rank, name in enumerate(names)}
+        self._aliases = {
+            f"blocks.{layer}.{alias}": f"blocks.{layer}.{name}"
+            for layer in range(n_layers)
+            for alias, name in _ALIASES.items()
+        }
+        self._short: dict[str, list[str]] = {}
+        for name in self.order:
+            for spelling in _spellings(name):
+                self._short.setdefault(spelling, []).append(name)
+
+    def expand(self, key: Key, layers: Indices = None) -> list[str]:
+        """The points that `key` names. A short name with no layer means every one of `layers`."""
+        name, layer, owner = (*key, None, None)[:3] if isinstance(key, tuple) else (key, None, None)
+        if not isinstance(name, str):
+            raise ValueError(f"A hook point is named by a string or (name, layer), not {key!r}.")
+        name = self._aliases.get(name, name)
+        if name in self.order:
+            found = [name]
+        else:
+            short = _SHORT_ALIASES.get(name, name)
+            short = f"{owner}_{short}" if owner and f"{owner}_{short}" in self._short else short
+            if short not in self._short:
+                choices = self.order if "." in name or "hook_" in name else self._short
+                raise ValueError(unknown("hook point", name, choices))
+            found = self._short[short]
+        layers = layers if layer is None else layer
+        if layers is not None:
+            found = self._in_layers(name, found, layers)
+        elif outside := [point for point in found if not point.startswith("blocks.")]:
+            found = outside[-1:]  # a bare "scale" is ln_final's, as in TransformerLens
+        owners = sorted({point.split(".")[-2] for point in found if point.count(".") == 3})
+        if len(owners) > 1:
+            options = " or ".join(repr(f"{owner}_{name}") for owner in owners)
+            raise ValueError(f"{name!r} is ambiguous. Say {options}.")
+        return list(found)
+
+    def _in_layers(self, name: str, found: list[str], layers: Indices) -> list[str]:
+        kept = []
+        for layer in indices("layer", layers, self.n_layers):
+            here = [point for point in found if point.startswith(f"blocks.{layer}.")]
+            if not here:
+                raise NotApplicableError(f"Layer {layer} has no point {name!r}; see {found[0]}.")
+            kept += here
+        return kept
+
+    def one(self, key: Key) -> str:
+        """The single point that `key` names."""
+        found = self.expand(key)
+        if len(found) > 1:
+            raise ValueError(f"{key!r} is in several layers. Name one, as in ({key!r}, 0).")
+        return found[0]
+
+    def select(self, names_filter: Filter, running: Collection[str] | None = None) -> list[str]:
+        """The points that a filter names, in firing order.
+
+        A filter that spans layers (a function, a short name) is narrowed to the points that are
+        `running`. A point that is named outright and does not run is an error.
+        """
+        running = self.order if running is None else running
+        if callable(names_filter):
+            matched = [name for name in self.order if names_filter(name)] or [
+                name for alias, name in self._aliases.items() if names_filter(alias)
+            ]
+            if not matched:
+                raise ValueError(
+                    "The filter function matches no hook point. Names look like 'hook_embed', "
+                    "'blocks.0.hook_resid_pre' and 'blocks.0.attn.hook_q'; see model.hook_dict."
+                )
+            groups = [matched]
+        else:
+            keys: Any = [names_filter] if _is_key(names_filter) else names_filter
+            groups = [self.expand(key) for key in keys]
+            if not groups:
+                raise ValueError("The list of hook points is empty, so it matches nothing.")
+        for group in groups:
+            if not any(name in running for name in group):
+                raise ValueError(not_running(group[0]))
+        chosen = {name for group in groups for name in group if name in running}
+        return sorted(chosen, key=self.order.__getitem__)
+
+
+def _is_key(names_filter: object) -> bool:
+    if isinstance(names_filter, tuple):
+        return len(names_filter) > 1 and isinstance(names_filter[1], Integral)
+    return isinstance(names_filter, str)
+
+
+def not_running(name: str) -> str:
+    """The message for a hook that could never fire."""
+    return f"{name} is outside the layers that run between start_at_layer and stop_at_layer."

@@ -1,0 +1,51 @@
+"""Hooks that outlive a call: those of an open `with` block, and those added to a model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from vitpe_interp.hooks.intervention import Intervention
+from vitpe_interp.hooks.names import Filter
+from vitpe_interp.hooks.point import HookFn
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """Edits that apply together, in this order."""
+
+    interventions: tuple[Intervention, ...] = ()
+    fwd_hooks: tuple[tuple[Filter, HookFn], ...] = ()
+    bwd_hooks: tuple[tuple[Filter, HookFn], ...] = ()
+    is_permanent: bool = False
+
+
+_visible: ContextVar[tuple[Scope, ...]] = ContextVar("vitpe_interp_scopes", default=())
+
+
+class Scopes:
+    """The scopes of one model. Added ones hold in every thread; open ones only in their own."""
+
+    def __init__(self) -> None:
+        self.added: list[Scope] = []
+        # Every thread's. A plain list, because compiled code can guard on it being empty.
+        self.open: list[Scope] = []
+
+    @contextmanager
+    def enter(self, scope: Scope) -> Iterator[None]:
+        self.open.append(scope)
+        _visible.set((*_visible.get(), scope))
+        try:
+            yield
+        finally:
+            _visible.set(tuple(other for other in _visible.get() if other is not scope))
+            self.open.remove(scope)
+
+    def active(self) -> list[Scope]:
+        """The scopes that a call made here and now is subject to, outermost first."""
+        return [*self.added, *(scope for scope in _visible.get() if scope in self.open)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy made inside a `with` block is not inside it.
+        return {"added": self.added, "open": []}

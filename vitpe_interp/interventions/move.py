@@ -1,0 +1,99 @@
+"""Telling patches other positions while their content stays."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, final
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vitpe_interp.errors import NotApplicableError, require_choice
+from vitpe_interp.hooks.intervention import Edits, Intervention
+from vitpe_interp.hooks.point import Hook
+from vitpe_interp.hooks.run import Run
+from vitpe_interp.hooks.value import freeze
+from vitpe_interp.interventions.region import cell_mask
+from vitpe_interp.interventions.tokens import patch_indices, take
+from vitpe_interp.model.vit import HookedViT
+
+_Told = Float[Tensor, "batch patch 2"]
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class MovePositions(Intervention):
+    """Change the (row, column) that each patch is told. Give one move; `+` chains several.
+
+    Args:
+        shift: Add (rows, columns).
+        flip: Mirror the columns (`"horizontal"`) or the rows (`"vertical"`).
+        transpose: Exchange row and column.
+        swap: Two regions of one size, whose patches exchange positions in raster order.
+        to: Any map. A function from (batch, patch, 2) positions to new ones; or indices, where
+            patch i is told the position of patch `to[i]`, as one list or one for each image.
+        wrap: Wrap positions round the grid. Otherwise one that leaves a learned table is an error.
+
+    Example:
+        ```python
+        vi.MovePositions(shift=(0, 3), wrap=True)
+        vi.MovePositions(swap=(vi.Region(rows=0), vi.Region(rows=-1)))
+        vi.MovePositions(to=lambda positions: positions // 2)
+        ```
+    """
+
+    shift: tuple[float, float] | list[float] | None = None
+    flip: Literal["horizontal", "vertical"] | str | None = None
+    transpose: bool = False
+    swap: tuple[Any, ...] | list[Any] | None = None
+    to: Any = None
+    wrap: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        moves = (self.shift, self.flip, self.transpose or None, self.swap, self.to)
+        if sum(move is not None for move in moves) != 1:
+            raise ValueError("Give exactly one of shift, flip, transpose, swap and to.")
+        if self.flip is not None:
+            require_choice("flip", self.flip, ("horizontal", "vertical"))
+        for name, pair in (("shift", self.shift), ("swap", self.swap)):
+            if pair is not None and not (isinstance(pair, tuple) and len(pair) == 2):
+                raise ValueError(f"{name} takes a pair, not {pair!r}.")
+        if hasattr(self.to, "tolist"):
+            object.__setattr__(self, "to", freeze(self.to.tolist()))
+
+    def resolve(self, model: HookedViT) -> Edits:
+        if deaf := [name for name, s in model.position.schemes.items() if not s.reads_positions]:
+            raise NotApplicableError(
+                f"{self!r} cannot act on {deaf[0]}, which takes position from the layout of the "
+                "patches and is told none. PermuteTokens changes that layout."
+            )
+        if not model.cfg.schemes:
+            raise NotApplicableError(f"{self!r} cannot act: the model has no position encoding.")
+        return [("hook_positions", self._move)]
+
+    def _move(self, told: _Told, hook: Hook) -> Any:
+        moved = self._moved(told, hook.run)
+        return moved % told.new_tensor(hook.run.grid) if self.wrap else moved
+
+    def _moved(self, told: _Told, run: Run) -> Any:
+        if self.shift is not None:
+            return told + told.new_tensor(self.shift)
+        if self.flip is not None:
+            axis = 1 if self.flip == "horizontal" else 0
+            told[..., axis] = run.grid[axis] - 1 - told[..., axis]
+            return told
+        if self.transpose:
+            return told.flip(-1)
+        if self.swap is not None:
+            first, second = (cell_mask(region, run.grid).flatten() for region in self.swap)
+            if first.sum() != second.sum() or (first & second).any() or not first.any():
+                raise ValueError(
+                    "swap needs two regions of one size that do not overlap. These have "
+                    f"{first.sum()} and {second.sum()} cells, and share {(first & second).sum()}."
+                )
+            index = torch.arange(len(first))
+            index[first], index[second] = index[second], index[first]
+            return told[:, index]
+        if callable(self.to):
+            return self.to(told)
+        return take(told, patch_indices(self.to, run, "to"))

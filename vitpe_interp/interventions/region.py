@@ -1,0 +1,98 @@
+"""Parts of the patch grid, and masks that select part of an activation."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, final
+
+import torch
+from jaxtyping import Bool
+from numpy import ndarray
+from torch import Tensor
+
+from vitpe_interp.errors import require_choice
+from vitpe_interp.hooks.names import Indices, indices
+from vitpe_interp.hooks.point import Hook
+from vitpe_interp.hooks.value import Value
+
+
+@final
+@dataclass(frozen=True)
+class Region(Value):
+    """The cells in these rows and columns. Each is an index, a list, a range, a slice, or all.
+
+    Example:
+        ```python
+        vi.Region(rows=range(7))           # the top half of a 14×14 grid
+        vi.Region(rows=0, columns=-1)      # the top right patch
+        ```
+    """
+
+    rows: Indices | slice = None
+    columns: Indices | slice = None
+
+    def mask(self, grid: tuple[int, int]) -> Bool[Tensor, "rows columns"]:
+        """Which cells of `grid` it holds."""
+        rows, columns = (
+            index_mask(kind, range(side)[chosen] if isinstance(chosen, slice) else chosen, side)
+            for kind, chosen, side in (
+                ("row", self.rows, grid[0]),
+                ("column", self.columns, grid[1]),
+            )
+        )
+        return rows[:, None] & columns
+
+
+# A Region, a boolean (rows, columns) mask, the prefix tokens, or all the patches.
+Where = Region | Tensor | ndarray | Literal["prefix", "patches"] | tuple[Any, ...] | list[Any]
+
+
+def index_mask(kind: str, chosen: Indices, count: int) -> Bool[Tensor, " count"]:
+    """Which of `count` heads, rows or the like are chosen."""
+    mask = torch.zeros(count, dtype=torch.bool)
+    mask[indices(kind, chosen, count)] = True
+    return mask
+
+
+def cell_mask(region: Where, grid: tuple[int, int]) -> Bool[Tensor, "rows columns"]:
+    """Which cells of `grid` are in `region`."""
+    if isinstance(region, Region):
+        return region.mask(grid)
+    if isinstance(region, str):
+        require_choice("region", region, ("prefix", "patches"))
+        return torch.full(grid, region == "patches")
+    mask = torch.as_tensor(region, device="cpu")
+    if mask.dtype != torch.bool or mask.shape != grid:
+        raise ValueError(
+            f"A region is a vi.Region or a boolean mask of the {grid[0]}×{grid[1]} grid, "
+            f"not {mask.dtype} of shape {tuple(mask.shape)}."
+        )
+    return mask
+
+
+def along(axis: int, values: Tensor, like: Tensor) -> Tensor:
+    """`values`, laid along the axes of `like` from `axis` on, to broadcast against it."""
+    trailing = like.ndim - axis - values.ndim
+    return values.to(like.device).view(*values.shape, *[1] * trailing)
+
+
+def selection(x: Tensor, hook: Hook, heads: Indices, region: Where | None) -> Bool[Tensor, "..."]:
+    """The entries of `x` in these heads and this region. In a pattern, a region is of queries."""
+    mask = x.new_ones((), dtype=torch.bool)
+    if heads is not None:
+        if (axis := hook.axis("head")) is None:
+            raise ValueError(f"{hook.name} has no heads: its axes are {hook.axes}.")
+        mask = mask & along(axis, index_mask("head", heads, x.shape[axis]), x)
+    if region is None:
+        return mask
+    if (axis := hook.axis("token", "query", "patch", "height")) is None:
+        raise ValueError(f"{hook.name} has no tokens, so no region: its axes are {hook.axes}.")
+    cells = cell_mask(region, hook.run.grid)
+    if hook.axes[axis] == "height":
+        patch = x.shape[axis] // len(cells)
+        chosen = cells.repeat_interleave(patch, 0).repeat_interleave(patch, 1)
+    else:
+        is_prefix = isinstance(region, str) and region == "prefix"
+        prefix = torch.full((x.shape[axis] - cells.numel(),), is_prefix)
+        chosen = torch.cat([prefix, cells.flatten()])
+    if not chosen.any():
+        raise ValueError(f"The region holds no token of {hook.name}.")
+    return mask & along(axis, chosen, x)

@@ -1,0 +1,85 @@
+"""Metrics of the logits: accuracy, fragility and loss."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import final
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+from torch.nn import functional as F
+
+from vitpe_interp.data.labels import match_classes
+from vitpe_interp.metrics.base import Accumulator, Array, Metric, Row, Setup
+from vitpe_interp.metrics.intervals import jackknife, wilson
+from vitpe_interp.metrics.seen import OUTPUT, Seen
+
+
+class _Labelled(Accumulator):
+    """Reads the output, knowing which logit is right for each image."""
+
+    def __init__(self, setup: Setup, reference: str | None = None) -> None:
+        super().__init__([OUTPUT], {} if reference is None else {reference: [OUTPUT]})
+        cfg = setup.model.cfg
+        self.reference, self.n_classes = reference, cfg.n_classes
+        logit_of_label = match_classes(setup.images, cfg.class_names, cfg.n_classes)
+        self.logit_of_label = torch.as_tensor(logit_of_label, device=setup.model.device)
+
+    def targets(self, seen: Seen) -> Int[Tensor, " batch"]:
+        assert seen.batch.labels is not None  # match_classes refuses images without labels
+        return self.logit_of_label[seen.batch.labels]
+
+
+@final
+@dataclass(frozen=True)
+class Accuracy(Metric):
+    """Top-1 `accuracy`, and `fragility`: the share of the first condition's accuracy that is lost.
+
+    Classes are matched to the model's by WordNet id or name, never by their order.
+    """
+
+    def start(self, setup: Setup) -> Accumulator:
+        first = setup.conditions[0]
+        return _Hits(setup, None if setup.condition == first else first)
+
+
+class _Hits(_Labelled):
+    def update(self, seen: Seen) -> None:
+        targets = self.targets(seen)
+        self.tally.add_by_group("here", seen.tensor.argmax(-1) == targets, seen)
+        if self.reference is not None:
+            clean = seen.under(self.reference).tensor
+            self.tally.add_by_group("clean", clean.argmax(-1) == targets, seen)
+
+    def finish(self) -> Iterator[Row | Array]:
+        counts, hits = self.tally.by_group("here")
+        n_images = int(counts.sum())
+        yield Row("accuracy", wilson(hits.sum(), n_images), n_images, chance=1 / self.n_classes)
+        if self.reference is not None:
+            clean_hits = self.tally.by_group("clean")[1]
+            lost = jackknife(_fragility, counts, hits, clean_hits)
+            yield Row("fragility", lost.clip(None, 1), n_images)
+
+
+def _fragility(count: float, hits: float, clean_hits: float) -> float:
+    return 1 - hits / clean_hits if clean_hits else np.nan
+
+
+@final
+@dataclass(frozen=True)
+class Loss(Metric):
+    """Mean cross-entropy in nats. Its rise under `PermuteTokens` is the shuffle test of NoPos."""
+
+    def start(self, setup: Setup) -> Accumulator:
+        return _CrossEntropy(setup)
+
+
+class _CrossEntropy(_Labelled):
+    def update(self, seen: Seen) -> None:
+        loss = F.cross_entropy(seen.tensor.float(), self.targets(seen), reduction="none")
+        self.tally.add_by_group("loss", loss, seen)
+
+    def finish(self) -> Iterator[Row | Array]:
+        mean = self.tally.mean("loss").clip(0, None)
+        yield Row("loss", mean, self.tally.count("loss"), chance=np.log(self.n_classes))

@@ -1,0 +1,194 @@
+"""What a metric is: frozen settings that start one accumulator for each condition."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+from jaxtyping import Shaped
+from torch import Tensor
+
+from vitpe_interp.data.images import Images
+from vitpe_interp.errors import require_choice
+from vitpe_interp.hooks.names import Indices
+from vitpe_interp.hooks.value import Value
+from vitpe_interp.memory import precise, require_memory
+from vitpe_interp.metrics.intervals import Estimate, jackknife
+from vitpe_interp.metrics.seen import N_GROUPS, Seen
+from vitpe_interp.model.vit import HookedViT
+
+SITES = ("resid_pre", "resid_mid", "resid_post", "ln1_out", "attn_out", "mlp_out")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a metric knows before the first batch.
+
+    Attributes:
+        condition: The condition that this accumulator will see.
+        conditions: The names of all of them. The first is the reference of paired metrics.
+        seed: For anything random in the metric.
+    """
+
+    model: HookedViT
+    images: Images
+    condition: str
+    conditions: tuple[str, ...]
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Row:
+    """One number of the table. `measure` adds the condition, and the metric's variant and site."""
+
+    metric: str
+    estimate: Estimate
+    n_images: int
+    layer: int | None = None
+    head: int | None = None
+    chance: float = np.nan
+    control: float = np.nan
+
+
+@dataclass(frozen=True)
+class Array:
+    """A result that is more than one number, such as a similarity matrix; see `Result.array`."""
+
+    name: str
+    values: np.ndarray
+    layer: int | None = None
+
+
+@dataclass
+class Tally:
+    """All that an accumulator gathers. It merges by addition, so machines can share the images.
+
+    Attributes:
+        sums: Running sums, in double precision.
+        kept: Tensors that are kept whole. The accumulator must bound their size.
+    """
+
+    sums: dict[Hashable, Tensor] = field(default_factory=dict)
+    kept: dict[Hashable, list[Tensor]] = field(default_factory=dict)
+
+    def add(self, key: Hashable, value: Tensor) -> None:
+        """Add `value` to the sum called `key`."""
+        if key in self.sums:
+            self.sums[key] += value.to(self.sums[key].device)
+        else:
+            self.sums[key] = value.to(precise(value.device), copy=True)
+
+    def add_by_group(self, key: Hashable, values: Shaped[Tensor, "batch ..."], seen: Seen) -> None:
+        """Add each image's value to its jackknife group, and count the image."""
+        values = values.to(precise(values.device))
+        for name, each in ((key, values), ((key, "count"), values.new_ones(len(values)))):
+            if name not in self.sums:
+                what, advice = f"Summing {key}", "Ask for fewer layers, or use smaller images."
+                require_memory(N_GROUPS * each[0].nbytes, each.device, what, advice)
+                self.sums[name] = each.new_zeros(N_GROUPS, *each.shape[1:])
+            self.sums[name].index_add_(0, seen.batch.groups, each)
+
+    def by_group(self, key: Hashable) -> tuple[np.ndarray, np.ndarray]:
+        """The counts and sums of `add_by_group`, ready for `jackknife`."""
+        return self.sums[key, "count"].cpu().numpy(), self.sums[key].cpu().numpy()
+
+    def grouped(self) -> list[Any]:
+        """The keys that `add_by_group` was given."""
+        return [key for key in self.sums if (key, "count") in self.sums]
+
+    def count(self, key: Hashable) -> int:
+        """How many images `add_by_group` has added to `key`."""
+        return int(self.sums[key, "count"].sum())
+
+    def mean(self, key: Hashable) -> Estimate:
+        """The mean over images of what `add_by_group` was given."""
+        return jackknife(lambda count, total: total / count, *self.by_group(key))
+
+    def merge(self, other: "Tally") -> None:
+        for key, value in other.sums.items():
+            self.add(key, value)
+        for key, tensors in other.kept.items():
+            self.kept.setdefault(key, []).extend(tensors)
+
+    def to(self, device: object) -> "Tally":
+        """A tally whose sums are on `device`."""
+        return Tally({key: value.to(str(device)) for key, value in self.sums.items()}, self.kept)
+
+
+class Accumulator(ABC):
+    """One metric under one condition. Whatever it learns from images goes in `self.tally`.
+
+    Args:
+        points: The full names of the points that it reads, or `OUTPUT`.
+        sources: The points that it reads under other conditions, through `Seen.under`.
+    """
+
+    def __init__(
+        self, points: Sequence[str], sources: Mapping[str, Sequence[str]] | None = None
+    ) -> None:
+        self.points, self.sources = points, sources or {}
+        self.tally = Tally()
+
+    @abstractmethod
+    def update(self, seen: Seen) -> None:
+        """Reduce one activation of one batch."""
+
+    def solve(self) -> None:  # noqa: B027
+        """Called once, with the merged tally, between the validation and the test images."""
+
+    @abstractmethod
+    def finish(self) -> Iterable[Row | Array]:
+        """The results, from the merged tally."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metric(Value, ABC):
+    """Something that `measure` computes.
+
+    Attributes:
+        variant: A label that tells two uses of one metric apart in the table.
+        fits: Whether it needs the images in three stages: fit, validation and test.
+    """
+
+    variant: str | None = None
+    fits: ClassVar[bool] = False
+
+    @abstractmethod
+    def start(self, setup: Setup) -> Accumulator:
+        """A fresh accumulator.
+
+        Raises:
+            NotApplicableError: If it has no meaning for this model or these images.
+        """
+
+    @property
+    def labels(self) -> tuple[str | None, str | None]:
+        """The `variant` and `site` of its rows."""
+        return self.variant, None
+
+
+@dataclass(frozen=True)
+class SiteMetric(Metric):
+    """A metric of the patch tokens at one site of each layer.
+
+    Args:
+        site: `"resid_pre"`, `"resid_mid"`, `"resid_post"`, `"ln1_out"`, `"attn_out"` or
+            `"mlp_out"`. Layer 0 of `resid_pre` is the input of block 0.
+        layers: All by default.
+    """
+
+    site: str = "resid_pre"
+    layers: Indices = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("site", self.site, SITES)
+
+    @property
+    def labels(self) -> tuple[str | None, str | None]:
+        return self.variant, self.site
+
+    def points(self, model: HookedViT) -> list[str]:
+        """The full names of the site in the chosen layers."""
+        return model.names.expand(self.site, self.layers)

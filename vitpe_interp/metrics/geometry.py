@@ -1,0 +1,45 @@
+"""The shape of one image's cloud of patch tokens. The Gram matrix gives all of it."""
+
+from dataclasses import dataclass
+from typing import final
+
+import torch
+
+from vitpe_interp.memory import precise
+from vitpe_interp.metrics.per_image import PerImageMetric, Scores
+from vitpe_interp.metrics.seen import Seen
+
+
+@final
+@dataclass(frozen=True)
+class EffectiveRank(PerImageMetric):
+    """The participation ratio (Σσ²)² / Σσ⁴ of each image's uncentred patch tokens."""
+
+    def scores(self, seen: Seen) -> Scores:
+        trace = seen.gram.diagonal(dim1=1, dim2=2).sum(-1)
+        shares = seen.gram / trace[:, None, None]  # first, so that outliers cannot overflow
+        return {"effective_rank": 1 / shares.square().sum((1, 2))}
+
+
+@final
+@dataclass(frozen=True)
+class EntropyRank(PerImageMetric):
+    """exp of the entropy of σ/Σσ. Some papers call this effective rank; it is far larger."""
+
+    def scores(self, seen: Seen) -> Scores:
+        # Small singular values count here, and squaring them in fp32 would bury them in rounding.
+        patches = seen.patches.to(precise(seen.patches.device))
+        short = patches if patches.shape[1] <= patches.shape[2] else patches.mT
+        singular = torch.linalg.eigvalsh(short @ short.mT).clamp(min=1e-300).sqrt()
+        shares = singular / singular.sum(-1, keepdim=True)
+        rank = torch.special.entr(shares).sum(-1).exp()
+        return {"entropy_rank": rank.where(patches.flatten(1).any(1), torch.nan)}
+
+
+@final
+@dataclass(frozen=True)
+class MeanCosine(PerImageMetric):
+    """The mean cosine between an image's patch tokens, each token with itself included."""
+
+    def scores(self, seen: Seen) -> Scores:
+        return {"mean_cosine": seen.cosine.mean((1, 2))}

@@ -1,0 +1,51 @@
+"""95% intervals over images."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+
+class Estimate(NamedTuple):
+    """A value and its interval: numbers, or arrays of one shape. NaN is missing."""
+
+    value: Any
+    low: Any = np.nan
+    high: Any = np.nan
+
+    def clip(self, lowest: float | None, highest: float | None) -> "Estimate":
+        return Estimate(*(np.clip(part, lowest, highest) for part in self))
+
+
+def jackknife(statistic: Callable[..., Any], counts: np.ndarray, *sums: np.ndarray) -> Estimate:
+    """A delete-a-group jackknife, with Student's t. One group gives no interval.
+
+    Args:
+        statistic: Called as `statistic(count, *totals)`, with all groups and with each left out.
+        counts: The number of images in each group.
+        sums: Sums over each group's images, with groups on the first axis.
+    """
+    parts = (counts, *sums)
+    totals = [part.sum(0) for part in parts]
+    groups = np.flatnonzero(counts)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        value = np.asarray(statistic(*totals), dtype=float)
+        if len(groups) < 2:
+            return Estimate(value, value * np.nan, value * np.nan)
+        left_out = [
+            statistic(*(total - part[group] for total, part in zip(totals, parts, strict=True)))
+            for group in groups
+        ]
+        error = np.std(left_out, axis=0) * np.sqrt(len(groups) - 1)
+    margin = special.stdtrit(len(groups) - 1, 0.975) * error
+    return Estimate(value, value - margin, value + margin)
+
+
+def wilson(hits: float, count: float) -> Estimate:
+    """Wilson's interval for a proportion, which keeps its width when all or none are hits."""
+    z = special.ndtri(0.975)
+    centre = (hits + z**2 / 2) / (count + z**2)
+    margin = z * np.sqrt(hits * (count - hits) / count + z**2 / 4) / (count + z**2)
+    value = hits / count
+    return Estimate(value, np.clip(centre - margin, 0, value), np.clip(centre + margin, value, 1))

@@ -1,0 +1,64 @@
+"""Metrics that are a mean over images: the simplest kind to write."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from jaxtyping import Float
+from torch import Tensor
+
+from vitpe_interp.metrics.base import Accumulator, Array, Row, Setup, SiteMetric
+from vitpe_interp.metrics.intervals import Estimate
+from vitpe_interp.metrics.seen import Seen
+
+# For each name in the metric column: a value for each image, or for each image and head.
+Scores = Mapping[str, Float[Tensor, "batch ..."]]
+
+
+class Means(Accumulator):
+    """The mean over images of whatever `scores` gives, by layer and head."""
+
+    def __init__(
+        self,
+        scores: Callable[[Seen], Scores],
+        points: Sequence[str],
+        sources: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        super().__init__(points, sources)
+        self.scores = scores
+
+    def update(self, seen: Seen) -> None:
+        for name, values in self.scores(seen).items():
+            self.tally.add_by_group((name, seen.hook.block), values, seen)
+
+    def finish(self) -> Iterator[Row | Array]:
+        for key in self.tally.grouped():
+            name, layer = key
+            mean, n_images = self.tally.mean(key), self.tally.count(key)
+            if mean.value.ndim == 0:
+                yield Row(name, mean, n_images, layer)
+            else:
+                for head, parts in enumerate(zip(*mean, strict=True)):
+                    yield Row(name, Estimate(*parts), n_images, layer, head)
+
+
+@dataclass(frozen=True)
+class PerImageMetric(SiteMetric):
+    """A number for each image, averaged with an interval. Subclass it for a metric of your own.
+
+    Example:
+        ```python
+        class TokenNorm(vi.PerImageMetric):
+            def scores(self, seen):
+                return {"token_norm": seen.patches.norm(dim=-1).mean(-1)}
+
+        vi.measure(model, images, [TokenNorm(site="resid_post")])
+        ```
+    """
+
+    @abstractmethod
+    def scores(self, seen: Seen) -> Scores:
+        """Each image's value, under the name that the table will give it."""
+
+    def start(self, setup: Setup) -> Accumulator:
+        return Means(self.scores, self.points(setup.model))
