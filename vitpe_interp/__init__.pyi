@@ -27,3 +27,10 @@ from .model.cache import ActivationCache as ActivationCache
 from .model.position.scheme import Positions as Positions
 from .model.position.scheme import PositionScheme as PositionScheme
 from .model.vit import HookedViT as HookedViT
+from .metrics.attention import AttentionByOffset as AttentionByOffset
+from .metrics.attention import AttentionDistance as AttentionDistance
+from .metrics.attention import AttentionEntropy as AttentionEntropy
+from .metrics.attention import AttentionSinks as AttentionSinks
+from .metrics.attention import PositionalScore as PositionalScore
+from .metrics.comparison import CKA as CKA
+from .metrics.comparison import NeighbourhoodPreservation as NeighbourhoodPreservation

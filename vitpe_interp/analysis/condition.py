@@ -11,6 +11,7 @@ from vitpe_interp.errors import require_choice
 from vitpe_interp.hooks.intervention import Intervention
 from vitpe_interp.hooks.point import Hook
 from vitpe_interp.metrics.base import Accumulator, Metric, Setup
+from vitpe_interp.metrics.reference import ORIGINS
 from vitpe_interp.metrics.seen import OUTPUT, BatchInfo, Seen
 from vitpe_interp.model.call import Call, CallOptions, resolve
 
@@ -72,6 +73,8 @@ class Condition:
         if output is not None:
             show(output, Hook(OUTPUT, ("batch", "output"), run=call.run))
         self._require_finite(extremes, batch)
+        if self.recorded:
+            kept[ORIGINS] = call.run.origins.unflatten(1, call.run.grid)
 
     def _require_finite(self, extremes: Mapping[str, Tensor], batch: BatchInfo) -> None:
         if not extremes:

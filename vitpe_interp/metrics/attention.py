@@ -1,0 +1,248 @@
+"""What each attention head does with position. Every query here is a patch."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import final
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from vitpe_interp.hooks.names import Indices
+from vitpe_interp.metrics.base import Accumulator, Array, Metric, Row, Setup
+from vitpe_interp.metrics.intervals import Estimate
+from vitpe_interp.metrics.per_image import Means, Scores
+from vitpe_interp.metrics.reference import (
+    CHANCE,
+    MeansWithChance,
+    NoRows,
+    first_condition,
+    origins_under,
+)
+from vitpe_interp.metrics.seen import Seen
+from vitpe_interp.model.position.scheme import grid_coordinates
+
+_Pattern = Float[Tensor, "batch head patch key"]
+
+
+def _from_patches(seen: Seen) -> _Pattern:
+    """The patches' rows of a pattern, in fp32 or better."""
+    pattern = seen.tensor[:, :, seen.hook.run.n_prefix :]
+    return pattern.to(torch.promote_types(pattern.dtype, torch.float32))
+
+
+def _among_patches(seen: Seen) -> Float[Tensor, "batch head patch patch"]:
+    return _from_patches(seen)[..., seen.hook.run.n_prefix :]
+
+
+def _uniform_like(pattern: _Pattern, causal: bool) -> Float[Tensor, "1 1 patch key"]:
+    """The pattern of a head that weighs alike every key that it may read."""
+    n_patches, n_keys = pattern.shape[2:]
+    visible = pattern.new_ones(n_patches, n_keys)
+    if causal:
+        visible = visible.tril(n_keys - n_patches)
+        visible[:, : n_keys - n_patches] = 0
+    return (visible / visible.sum(-1, keepdim=True))[None, None]
+
+
+def _with_uniform_level(actual: Scores, uniform: Scores, n_images: int) -> Scores:
+    levels = {name + CHANCE: level[:, 0].expand(n_images) for name, level in uniform.items()}
+    return {**actual, **levels}
+
+
+@dataclass(frozen=True)
+class _HeadMetric(Metric):
+    layers: Indices = None
+
+    def _patterns(self, setup: Setup) -> list[str]:
+        return setup.model.names.expand("pattern", self.layers)
+
+
+@dataclass(frozen=True)
+class _AgainstUniform(_HeadMetric):
+    """A number for each image and head, whose chance level is what a uniform head gets."""
+
+    @abstractmethod
+    def _scores(self, pattern: _Pattern, seen: Seen) -> Scores: ...
+
+    def start(self, setup: Setup) -> Accumulator:
+        def scores(seen: Seen) -> Scores:
+            pattern = _from_patches(seen)
+            uniform = self._scores(_uniform_like(pattern, setup.model.cfg.causal), seen)
+            return _with_uniform_level(self._scores(pattern, seen), uniform, len(pattern))
+
+        return MeansWithChance(scores, self._patterns(setup))
+
+
+@final
+@dataclass(frozen=True)
+class AttentionDistance(_AgainstUniform):
+    """`attention_distance`: how far a head looks, as a Euclidean distance in patches.
+
+    It is the mean over pairs of patches, weighted by attention. Weight on prefix tokens is left
+    out, so that a head which rests on the class token does not pass for a local one. Chance is
+    the distance of a uniform head.
+
+    Args:
+        layers: All by default.
+    """
+
+    def _scores(self, pattern: _Pattern, seen: Seen) -> Scores:
+        cells = grid_coordinates(seen.grid, pattern.device).to(pattern)
+        distance = (cells[:, None] - cells).norm(dim=-1)
+        weights = pattern[..., seen.hook.run.n_prefix :]
+        return {"attention_distance": (weights * distance).sum((2, 3)) / weights.sum((2, 3))}
+
+
+@final
+@dataclass(frozen=True)
+class AttentionEntropy(_AgainstUniform):
+    """`attention_entropy`: the entropy in nats of a patch's attention over all tokens.
+
+    A head that reads one token has 0. Chance is the entropy of a uniform head.
+
+    Args:
+        layers: All by default.
+    """
+
+    def _scores(self, pattern: _Pattern, seen: Seen) -> Scores:
+        return {"attention_entropy": torch.special.entr(pattern).sum(-1).mean(-1)}
+
+
+@final
+@dataclass(frozen=True)
+class AttentionSinks(_HeadMetric):
+    """The share of the patches' attention that goes to tokens where heads tend to rest.
+
+    `attention_on_prefix` counts class, distillation and register tokens. `attention_on_high_norm`
+    counts patches whose norm, as they enter the block, stands out within their image. Chance is
+    the share that a uniform head gives the same tokens.
+
+    Args:
+        layers: All by default.
+        norm_ratio: A patch stands out when its norm is over this many times the median.
+    """
+
+    norm_ratio: float = 3.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.norm_ratio > 1:
+            raise ValueError(f"norm_ratio must be above 1, not {self.norm_ratio}.")
+
+    def start(self, setup: Setup) -> Accumulator:
+        streams = setup.model.names.expand("resid_pre", self.layers)
+        return _Sinks(streams + self._patterns(setup), self.norm_ratio, setup.model.cfg.causal)
+
+
+class _Sinks(MeansWithChance):
+    _high_norm: Bool[Tensor, "batch patch"]  # in the block that is running
+
+    def __init__(self, points: Sequence[str], norm_ratio: float, causal: bool) -> None:
+        super().__init__(self._scores, points)
+        self.norm_ratio, self.causal = norm_ratio, causal
+
+    def update(self, seen: Seen) -> None:
+        if seen.hook.name.endswith("pattern"):
+            super().update(seen)
+        else:
+            norms = seen.patches.norm(dim=-1)
+            self._high_norm = norms > self.norm_ratio * norms.median(-1, keepdim=True).values
+
+    def _scores(self, seen: Seen) -> Scores:
+        pattern, n_prefix = _from_patches(seen), seen.hook.run.n_prefix
+        actual, uniform = (
+            {
+                "attention_on_prefix": mass[..., :n_prefix].sum(-1),
+                "attention_on_high_norm": (mass[..., n_prefix:] * self._high_norm[:, None]).sum(-1),
+            }
+            for mass in (pattern.mean(2), _uniform_like(pattern, self.causal).mean(2))
+        )
+        return _with_uniform_level(actual, uniform, len(pattern))
+
+
+@final
+@dataclass(frozen=True)
+class AttentionByOffset(_HeadMetric):
+    """The array `attention_by_offset`: the mean weight of a pair of patches at each offset.
+
+    Each layer has shape (head, 2·rows − 1, 2·columns − 1). An offset is key minus query, and the
+    centre is a patch's weight on itself: one row above the centre is the patch above.
+
+    Args:
+        layers: All by default.
+    """
+
+    def start(self, setup: Setup) -> Accumulator:
+        return _Offsets(self._patterns(setup))
+
+
+class _Offsets(Accumulator):
+    def update(self, seen: Seen) -> None:
+        weights, (rows, columns) = _among_patches(seen), seen.grid
+        row, column = grid_coordinates(seen.grid, weights.device).long().unbind(-1)
+        shape = (2 * rows - 1, 2 * columns - 1)
+        place = row * shape[1] + column
+        offset = (place - place[:, None] + (rows - 1) * shape[1] + columns - 1).flatten()
+        sums = weights.new_zeros(weights.shape[1], shape[0] * shape[1])
+        sums.index_add_(1, offset, weights.sum(0).flatten(1))
+        means = (sums / offset.bincount()).unflatten(1, shape)
+        self.tally.add(("sum", seen.hook.layer()), means)
+        self.tally.add(("images", seen.hook.layer()), means.new_tensor(len(weights)))
+
+    def finish(self) -> Iterator[Row | Array]:
+        for layer in (int(point.split(".")[1]) for point in self.points):
+            mean = self.tally.sums["sum", layer] / self.tally.sums["images", layer]
+            yield Array("attention_by_offset", mean.cpu().numpy(), layer)
+
+
+@final
+@dataclass(frozen=True)
+class PositionalScore(_HeadMetric):
+    """`positional_score`: how much of a head's attention stays on the same slots under a shuffle.
+
+    For each query it is the overlap Σ√(a·b) of its weights under the first condition and under
+    this one, less the overlap if the keys were in random order. Only other patches count as keys:
+    a head needs no position to find a prefix token, or the query itself.
+
+    A head that always reads its left neighbour scores near 1. A uniform head, a content head and
+    one that reads only the class token score near 0. The first condition has no rows, and the
+    value is missing under a condition that does not permute the tokens.
+
+    Args:
+        layers: All by default.
+
+    Example:
+        ```python
+        conditions = {"intact": [], "permuted": vi.PermuteTokens()}
+        vi.measure(model, images, vi.PositionalScore(), conditions)
+        ```
+    """
+
+    def start(self, setup: Setup) -> Accumulator:
+        first, points = first_condition(self, setup), self._patterns(setup)
+        return NoRows() if setup.condition == first else _Survival(points, first)
+
+
+class _Survival(Means):
+    def __init__(self, points: Sequence[str], first: str) -> None:
+        super().__init__(self._scores, points, {first: points})
+        self.first = first
+
+    def _scores(self, seen: Seen) -> Scores:
+        if (permutation := seen.hook.run.permutation) is None:
+            return {"positional_score": seen.tensor.new_zeros(seen.tensor.shape[:2])}
+        self.tally.add("moved", (permutation != origins_under(seen, self.first)).sum())
+        here, there = (_among_patches(each).sqrt() for each in (seen, seen.under(self.first)))
+        for roots in (here, there):
+            roots.diagonal(dim1=2, dim2=3).zero_()
+        by_chance = here.sum(-1) * there.sum(-1) / (here.shape[-1] - 1)
+        return {"positional_score": (here.mul_(there).sum(-1) - by_chance).mean(-1)}
+
+    def finish(self) -> Iterator[Row | Array]:
+        # If no content moved, a content head's pattern survives too, and the score says nothing.
+        moved = bool(self.tally.sums.get("moved", 0))
+        for row in super().finish():
+            assert isinstance(row, Row)
+            yield replace(row, estimate=row.estimate if moved else Estimate(torch.nan), chance=0.0)
