@@ -131,7 +131,7 @@ class Counting:
 
     def __getitem__(self, row):
         if isinstance(row, str):
-            return [i % 2 for i in range(len(self))]
+            return torch.arange(len(self)) % 2
         self.reads += 1
         return self.item(Image.fromarray(self.ramp[row]), row % 2)
 

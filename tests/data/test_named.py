@@ -45,8 +45,7 @@ def test_the_label_is_the_colour_of_the_only_square():
     palette = np.array([[255, 0, 0], [0, 255, 0], [0, 0, 255], [255, 255, 0]])
     colours = patches(images).mean(axis=3)
     nearest = np.linalg.norm(colours[..., None, :] - palette, axis=-1).argmin(-1)
-    grid = np.where(np.ptp(colours, axis=-1) > 70, nearest, -1)
-    windows = np.lib.stride_tricks.sliding_window_view(grid, (3, 3), axis=(1, 2))
+    windows = np.lib.stride_tricks.sliding_window_view(nearest, (4, 4), axis=(1, 2))
     squares = np.stack([(windows == k).all((3, 4)).any((1, 2)) for k in range(4)], axis=1)
     np.testing.assert_array_equal(squares, np.eye(4)[images.labels])
 

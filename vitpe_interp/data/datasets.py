@@ -70,8 +70,7 @@ def read_dataset(dataset: Any) -> Images:
         return with_labels(files, labels, classes)
 
     def label_of(row: int) -> Any:
-        label = source.item(row)[1]
-        return label.tolist() if hasattr(label, "tolist") else label
+        return _plain(source.item(row)[1])
 
     # A subclass may relabel its items and leave the attribute as it was.
     checked = np.linspace(0, n_rows - 1, min(n_rows, 8), dtype=int).tolist()
@@ -83,6 +82,10 @@ def read_dataset(dataset: Any) -> Images:
     if labels is None or not all(isinstance(label, int | str | None) for label in labels):
         return images
     return with_labels(images, labels, classes)
+
+
+def _plain(label: Any) -> Any:
+    return label.tolist() if hasattr(label, "tolist") else label
 
 
 def _is_plain_image_folder(dataset: Any) -> bool:
@@ -111,7 +114,7 @@ def _exposed_labels(dataset: Any) -> tuple[list[Any] | None, list[str] | None]:
         column = label_column(list(features), _class_columns(dataset))
         if column is None:
             return None, None
-        return list(dataset[column]), getattr(features[column], "names", None)
+        return list(map(_plain, dataset[column])), getattr(features[column], "names", None)
     if getattr(dataset, "target_transform", None) is not None:
         return None, None
     names = getattr(dataset, "wnids", getattr(dataset, "classes", None))
@@ -119,5 +122,5 @@ def _exposed_labels(dataset: Any) -> tuple[list[Any] | None, list[str] | None]:
     for attribute in ("targets", "labels", "_labels"):
         values: Any = getattr(dataset, attribute, None)
         if hasattr(values, "__len__") and len(values) == len(dataset):
-            return [v.tolist() if hasattr(v, "tolist") else v for v in values], classes
+            return list(map(_plain, values)), classes
     return None, classes

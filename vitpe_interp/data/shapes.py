@@ -13,25 +13,24 @@ _COLOURS = {
     "yellow": (230, 215, 40),
 }
 _SCENES = {"train": 4096, "test": 512}
-_GRID, _PATCH, _SQUARE = 8, 4, 3
+_GRID, _PATCH, _SQUARE = 8, 4, 4
 
 
 def shapes(split: str) -> Images:
-    """Scenes of 8×8 patches of 4 pixels: nine in each of four colours, and a grey background.
+    """Scenes of 8×8 patches of 4 pixels: sixteen in each of four colours, with their own grain.
 
-    One colour's patches form a 3×3 square and the others lie scattered. The label is the colour
-    of the square. Each scene appears once for each class with the very same patches, so a model
-    that sees them as a set scores exactly one in four. Distances alone decide the label, so
-    schemes that cannot tell left from right can learn it too.
+    One colour's patches form a 4×4 square and the others are mixed around it. The label is the
+    colour of the square. Each scene appears once for each class with the very same patches, so a
+    model that sees them as a set scores exactly one in four. Distances alone decide the label,
+    so schemes that cannot tell left from right can learn it too.
     """
     rng = np.random.default_rng(list(_SCENES).index(split))
     n_scenes, n_classes, n_cells, area = _SCENES[split], len(_COLOURS), _GRID**2, _SQUARE**2
     n_images = n_scenes * n_classes
 
-    patches = rng.integers(50, 150, (n_scenes, 1, 1, 1, 1), dtype=np.int16)
-    patches = patches + rng.integers(-15, 16, (n_scenes, n_cells, 1, 1, 3), dtype=np.int16)
-    colours = np.array(list(_COLOURS.values())) + rng.integers(-20, 21, (n_scenes, n_classes, 3))
-    patches[:, : n_classes * area, 0, 0] = colours.repeat(area, axis=1)
+    # Colours vary little, because more variety drowns the faint first signal of relative schemes.
+    colours = np.array(list(_COLOURS.values())) + rng.integers(-4, 5, (n_scenes, n_classes, 3))
+    patches = colours.astype(np.int16).repeat(area, axis=1)[:, :, None, None]
     grain = rng.integers(-12, 13, (n_scenes, n_cells, _PATCH, _PATCH, 1), dtype=np.int16)
     textured = (patches + grain).clip(0, 255).astype(np.uint8)
 
