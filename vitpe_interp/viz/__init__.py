@@ -1,0 +1,1 @@
+"""Figures and pages. They take tables and arrays, and never run a model."""

@@ -1,0 +1,157 @@
+"""Charts of a table's values with their intervals: across depth, and side by side."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from vitpe_interp.viz.style import AS_TEXT, GREY, PANEL, add_legend, looks, one_axes, tidy
+from vitpe_interp.viz.tables import (
+    has,
+    metric_label,
+    names_in,
+    require_one_row_each,
+    select,
+    table_of,
+)
+
+_CHANCE: dict[str, Any] = {"color": GREY, "linestyle": ":", "linewidth": 1.3, "zorder": 1.5}
+
+
+def curves(
+    table: Any,
+    metric: str,
+    *,
+    by: str = "condition",
+    site: str | None = None,
+    variant: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """A metric across depth: a line for each condition, with its 95% band and chance level.
+
+    A metric of heads is drawn as the mean of each layer's heads, with no band. A missing value
+    leaves a gap.
+
+    Args:
+        table: A `Result`, or a table with its columns.
+        metric: A value of the `metric` column, such as `"ssdc"`.
+        by: The column whose values get a line each.
+        site: Needed only if the metric was measured at several.
+        variant: Likewise.
+        ax: Where to draw. By default, a new figure.
+
+    Example:
+        ```python
+        vi.plot.curves(result, "ssdc").figure.savefig("ssdc.pdf")
+        ```
+    """
+    table = table_of(table)
+    look, rows = looks(names_in(table, by)), _rows(table, metric, by, site, variant)
+    if not has(rows, "layer"):
+        raise ValueError(f"{metric!r} has no layers. Draw it with intervals().")
+    rows, label = rows[rows["layer"].notna()], metric_label(metric)
+    if has(rows, "head") and rows["head"].notna().all():
+        require_one_row_each(rows, [by, "layer", "head"])
+        groups = rows.groupby([by, "layer"], sort=False, dropna=False)["value"]
+        rows = groups.agg(lambda values: values.mean(skipna=False)).reset_index()
+        label += "\n(mean of heads)"
+    elif has(rows, "head"):
+        rows = rows[rows["head"].isna()]
+    require_one_row_each(rows, [by, "layer"])
+
+    ax = one_axes(ax)
+    entries: dict[str, Artist] = {}
+    for name, line in rows.sort_values("layer").groupby(by, dropna=False):
+        name, layers = str(name), _numbers(line, "layer")
+        style: dict[str, Any] = {**look[name]._asdict(), "markersize": 4, "linewidth": 1.5}
+        (entries[name],) = ax.plot(layers, _numbers(line, "value"), label=name, **style)
+        low, high = _numbers(line, "low"), _numbers(line, "high")
+        if len(line) == 1:
+            ax.vlines(layers, low, high, color=look[name].color)
+        elif has(line, "low"):
+            ax.fill_between(layers, low, high, color=look[name].color, alpha=0.18, linewidth=0)
+    entries = {name: entries[name] for name in names_in(rows, by)}
+    entries |= _draw_chance(ax, rows, by)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    sites = rows["site"].dropna().unique() if "site" in rows else []
+    tidy(ax, f"Layer ({sites[0]})" if len(sites) == 1 else "Layer", label)
+    _say_if_empty(ax, rows)
+    add_legend(ax, entries)
+    return ax
+
+
+def intervals(
+    table: Any,
+    metric: str,
+    *,
+    by: str = "condition",
+    layer: int | None = None,
+    site: str | None = None,
+    variant: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """One value for each condition with its 95% interval, as for accuracy or fragility.
+
+    The arguments are those of `curves`. `layer` picks one layer of a metric that has several.
+    """
+    table = table_of(table)
+    look, rows = looks(names_in(table, by)), _rows(table, metric, by, site, variant)
+    rows = select(rows, metric, layer=layer) if by != "layer" else rows
+    require_one_row_each(rows, [by])
+    names = names_in(rows, by)
+    ax = one_axes(ax, (PANEL[0], 1.1 + 0.35 * len(names)))
+    parts = (_numbers(rows, column) for column in ("value", "low", "high"))
+    for y, (name, value, low, high) in enumerate(zip(names, *parts, strict=True)):
+        colour = look[name].color
+        ax.hlines(y, low, high, color=colour, linewidth=2)
+        ax.plot(value, y, color=colour, marker=look[name].marker, linestyle="", label=name)
+        if np.isfinite(value):
+            above: dict[str, Any] = {"xytext": (0, 5), "textcoords": "offset points"}
+            ax.annotate(f"{value:.3f}", (value, y), ha="center", fontsize="small", **above)
+    if has(rows, "chance"):
+        places = np.arange(len(names))
+        marks = ax.vlines(_numbers(rows, "chance"), places - 0.5, places + 0.5, **_CHANCE)
+        add_legend(ax, {"chance": marks})
+    ax.set_yticks(range(len(names)), names, **AS_TEXT)
+    ax.set_ylim(len(names) - 0.5, -0.7)
+    ax.margins(x=0.1)
+    tidy(ax, metric_label(metric), "")
+    _say_if_empty(ax, rows)
+    return ax
+
+
+def _rows(
+    table: pd.DataFrame, metric: str, by: str, site: str | None, variant: str | None
+) -> pd.DataFrame:
+    wanted = {"site": site, "variant": variant}
+    return select(table, metric, **{k: v for k, v in wanted.items() if k != by or v is not None})
+
+
+def _numbers(rows: pd.DataFrame, column: str) -> np.ndarray:
+    if column not in rows:
+        return np.full(len(rows), np.nan)
+    return rows[column].to_numpy(dtype=float, na_value=np.nan)
+
+
+def _draw_chance(ax: Axes, rows: pd.DataFrame, by: str) -> dict[str, Line2D]:
+    """One line for each distinct level of chance: conditions may differ in their grid."""
+    if not has(rows, "chance"):
+        return {}
+    lines = (line.sort_values("layer") for _, line in rows.groupby(by, sort=False, dropna=False))
+    levels = {_numbers(line, "chance").tobytes(): line for line in lines}
+    for line in levels.values():
+        chance = _numbers(line, "chance")
+        if np.ptp(chance) == 0:
+            drawn = ax.axhline(chance[0], label="chance", **_CHANCE)
+        else:
+            (drawn,) = ax.plot(_numbers(line, "layer"), chance, label="chance", **_CHANCE)
+    return {"chance": drawn}
+
+
+def _say_if_empty(ax: Axes, rows: pd.DataFrame) -> None:
+    if not has(rows, "value"):
+        ax.text(0.5, 0.5, "Every value is missing", ha="center", color=GREY, transform=ax.transAxes)

@@ -1,0 +1,79 @@
+"""Finding the rows of a table that one figure draws, and naming them for a reader."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from vitpe_interp.errors import require_choice
+
+_LABELS = {
+    "ssdc": "SSDC",
+    "ssdc_reliability": "SSDC reliability",
+    "ssdc_corrected": "SSDC, corrected",
+    "probe_r2": "Probe R²",
+    "probe_distance": "Probe error (cells)",
+    "accuracy": "Top-1 accuracy",
+    "loss": "Loss (nats)",
+    "pos_variance": "Positional share of variance",
+    "ctx_variance": "Context share of variance",
+    "rest_variance": "Remaining share of variance",
+    "pos_rank": "Rank of positional component",
+}
+
+
+def metric_label(metric: str) -> str:
+    """What an axis calls a value of the `metric` column."""
+    return _LABELS.get(metric, metric[:1].upper() + metric[1:].replace("_", " "))
+
+
+def table_of(source: Any) -> pd.DataFrame:
+    """`source` if it is a table, or the table of a result."""
+    table = source if isinstance(source, pd.DataFrame) else getattr(source, "table", None)
+    if not isinstance(table, pd.DataFrame):
+        raise TypeError(f"Expected a Result or its table, got {type(source).__name__}.")
+    return table
+
+
+def names_in(table: pd.DataFrame, column: str) -> list[str]:
+    """The values of a column as text, in order of appearance."""
+    require_choice("column", column, table.columns)
+    return list(dict.fromkeys(map(str, table[column])))
+
+
+def select(table: pd.DataFrame, metric: str, **wanted: object) -> pd.DataFrame:
+    """The rows of a metric with one value in each of the `wanted` columns.
+
+    None stands for the only value that there is, or else for the rows that leave it empty.
+    """
+    require_choice("metric", metric, table["metric"].unique())
+    rows = table[table["metric"] == metric]
+    for column, value in wanted.items():
+        cells = rows[column] if column in rows else pd.Series(None, index=rows.index, dtype=object)
+        present = list(cells.dropna().unique())
+        if value is not None:
+            require_choice(f"{column} of {metric!r}", value, present)
+            rows = rows[cells == value]
+        elif cells.isna().any():
+            rows = rows[cells.isna()]
+        elif len(present) > 1:
+            raise ValueError(f"Say which {column} of {metric!r}: {', '.join(map(str, present))}.")
+    return rows
+
+
+def require_one_row_each(rows: pd.DataFrame, keys: Sequence[str]) -> None:
+    """Raise if rows would be drawn on top of each other."""
+    if rows.duplicated(list(keys)).any():
+        numbers = ("value", "low", "high", "chance", "control", "n_images")
+        others = [column for column in rows if column not in (*keys, *numbers)]
+        varying = [str(column) for column in others if rows[column].nunique(dropna=False) > 1]
+        raise ValueError(
+            f"The table has several rows for one {' and '.join(keys)}"
+            + (f"; they differ in {', '.join(varying)}" if varying else "")
+            + ". Filter or average it first."
+        )
+
+
+def has(rows: pd.DataFrame, column: str) -> bool:
+    """Whether any row has a value in a column, which a table of one's own may lack."""
+    return column in rows and bool(rows[column].notna().any())
