@@ -34,3 +34,8 @@ from .metrics.attention import AttentionSinks as AttentionSinks
 from .metrics.attention import PositionalScore as PositionalScore
 from .metrics.comparison import CKA as CKA
 from .metrics.comparison import NeighbourhoodPreservation as NeighbourhoodPreservation
+from .training.loop import new_model as new_model
+from .training.loop import train as train
+from .training.recipe import Recipe as Recipe
+from .metrics.probes.fitted import FittedProbe as FittedProbe
+from .metrics.probes.probe import PositionProbe as PositionProbe

@@ -1,0 +1,1 @@
+"""Position probes: what a small model can read of position from one token."""

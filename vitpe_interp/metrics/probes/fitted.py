@@ -1,0 +1,140 @@
+"""`FittedProbe`: probes taken from a result, to read tokens or to score under other conditions."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Self, final
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from vitpe_interp.errors import NotApplicableError
+from vitpe_interp.metrics.base import Accumulator, Array, Metric, Row, Setup
+from vitpe_interp.metrics.probes.readout import Readout
+from vitpe_interp.metrics.probes.scoring import add_scores, findings, image_marks
+from vitpe_interp.metrics.probes.task import Task
+from vitpe_interp.metrics.seen import Seen
+
+_WEIGHTS = "probe_weights."
+
+
+def stored_arrays(layer: int, readout: Readout, task: Task) -> Iterator[Array]:
+    """One layer's probe, as `FittedProbe.from_arrays` reads it."""
+    yield Array("probe_task", task.to_array(), layer)
+    for name, tensor in readout.tensors().items():
+        yield Array(_WEIGHTS + name, tensor.cpu().numpy(), layer)
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class FittedProbe(Metric):
+    """What `Result.probe` returns: the probe of one layer, or those of all the probed layers.
+
+    As a metric it is applied unchanged under each condition, to the images that it was neither
+    fitted nor tuned on. It knows them by content, so their order and names do not matter.
+
+    Example:
+        ```python
+        probe = result.probe("intact", 3)
+        probe.predict(cache.as_grid("resid_pre", 3))  # batch, rows, columns, (row, column)
+        vi.measure(model, images, probe, {"no PE": vi.AblatePE()})
+        ```
+    """
+
+    site: str
+    task: Task
+    readouts: Mapping[int, Readout] = field(repr=False)
+    fitted_on: frozenset[tuple[int, ...]] = field(repr=False)
+
+    @classmethod
+    def from_arrays(
+        cls, layers: Mapping[int, Mapping[str, np.ndarray]], marks: np.ndarray, site: str, name: str
+    ) -> Self:
+        """Rebuild it from each layer's `stored_arrays`, and the marks of the fitting images."""
+        readouts = {}
+        for layer, arrays in layers.items():
+            names = [name for name in arrays if name.startswith(_WEIGHTS)]
+            weights = {name.removeprefix(_WEIGHTS): torch.tensor(arrays[name]) for name in names}
+            readouts[layer] = Readout(**weights)
+        task = Task.from_array(layers[min(layers)]["probe_task"])
+        fitted_on = frozenset(map(tuple, marks.astype(int).tolist()))
+        return cls(site, task, readouts, fitted_on, variant=name)
+
+    @property
+    def labels(self) -> tuple[str | None, str | None]:
+        return self.variant, self.site
+
+    @property
+    def directions(self) -> Float[Tensor, "direction d_model"]:
+        """What it reads, in the stream's own coordinates.
+
+        For a linear probe, a vector for each axis of the target: its dot product with a change of a
+        token is the change of the estimated coordinate. For an MLP, a vector for each hidden unit.
+        """
+        readout = self._only()
+        if readout.hidden_weight is not None:
+            return readout.hidden_weight.clone()
+        return readout.weight[self.task.n_classes :].clone()
+
+    def predict(
+        self, tokens: Float[Tensor, "*rows width"], *, continuous: bool = False
+    ) -> Float[Tensor, "*rows axis"]:
+        """The likeliest (row, column) of each token; one coordinate, for a row or a column.
+
+        Args:
+            tokens: Patch tokens of this probe's site and layer, in any shape.
+            continuous: Give the real-valued estimate behind `probe_r2` instead.
+        """
+        readout = self._only()
+        _require_width(readout, tokens.shape[-1])
+        classes, estimates = readout.to(tokens.device)(tokens, self.task)
+        return estimates if continuous else self.task.coordinates(tokens.device)[classes].float()
+
+    def start(self, setup: Setup) -> Accumulator:
+        return _Applying(self, setup)
+
+    def _only(self) -> Readout:
+        if len(self.readouts) > 1:
+            raise ValueError(
+                f"This holds the probes of layers {list(self.readouts)}. "
+                f"Take one, as in result.probe(condition, {min(self.readouts)})."
+            )
+        return next(iter(self.readouts.values()))
+
+
+def _require_width(readout: Readout, width: int) -> None:
+    if width != len(readout.mean):
+        raise ValueError(f"The probe was fitted on width {len(readout.mean)}, not {width}.")
+
+
+class _Applying(Accumulator):
+    def __init__(self, probe: FittedProbe, setup: Setup) -> None:
+        super().__init__(setup.model.names.expand(probe.site, list(probe.readouts)))
+        self.probe, self.setup = probe, setup
+        self.readouts = {layer: r.to(setup.model.device) for layer, r in probe.readouts.items()}
+        _require_width(self.readouts[min(self.readouts)], setup.model.cfg.d_model)
+        # Of the present batch, which all layers share.
+        self.unseen: Int[Tensor, " scored"]
+        self.labels: Int[Tensor, "2 batch patch"]
+
+    def update(self, seen: Seen) -> None:
+        task = self.probe.task
+        if seen.grid != task.grid:
+            raise ValueError(f"The probe was fitted on grid {task.grid}, and this is {seen.grid}.")
+        if seen.hook.name == self.points[0]:
+            marks = map(tuple, image_marks(self.setup.images, seen.batch.ids).tolist())
+            rows = [row for row, mark in enumerate(marks) if mark not in self.probe.fitted_on]
+            self.unseen = seen.batch.ids.new_tensor(rows)
+            self.labels = task.labels(seen.hook.run, self.setup.seed)
+        if len(self.unseen):
+            readouts = [self.readouts[seen.hook.layer()]] * 2
+            add_scores(self.tally, seen, task, readouts, self.labels, self.unseen)
+
+    def finish(self) -> Iterator[Row | Array]:
+        if not self.tally.sums:
+            raise NotApplicableError(
+                "The probe was fitted or tuned on every one of these images, so none can score it."
+            )
+        for layer in self.readouts:
+            yield from findings(self.tally, layer, self.probe.task)

@@ -1,0 +1,100 @@
+"""Scoring probes on images that they were not fitted on."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from vitpe_interp.data.images import Images
+from vitpe_interp.metrics.base import Array, Row, Tally
+from vitpe_interp.metrics.intervals import Estimate
+from vitpe_interp.metrics.probes.readout import Readout
+from vitpe_interp.metrics.probes.task import Task
+from vitpe_interp.metrics.seen import Seen
+
+
+def image_marks(images: Images, ids: Int[Tensor, " batch"]) -> Int[Tensor, "batch 3"]:
+    """A hash of each image's content, in 16-bit parts so that an fp32 array holds it exactly."""
+    rows = images.rows[ids.cpu().numpy()].tolist()
+    digests = b"".join(hashlib.sha256(images.source.content(row)).digest()[:6] for row in rows)
+    return torch.from_numpy(np.frombuffer(digests, "<u2").astype(np.int64)).view(-1, 3)
+
+
+def add_scores(
+    tally: Tally,
+    seen: Seen,
+    task: Task,
+    readouts: Sequence[Readout],
+    labels: Int[Tensor, "2 batch patch"],
+    images: Int[Tensor, " scored"] | None = None,
+) -> None:
+    """Score the probe on the true labels and the control on the shuffled ones.
+
+    Args:
+        images: The rows of the batch that count; all by default.
+    """
+    layer, rows = seen.hook.layer(), slice(None) if images is None else images
+    patches, cells, ids = seen.patches[rows], task.cells(seen.hook.run)[rows], seen.batch.ids[rows]
+    answers = [readout(patches, task) for readout in readouts]
+    guesses, estimates = (torch.stack(parts) for parts in zip(*answers, strict=True))
+    coordinates = task.coordinates(patches.device)
+    true, guessed = coordinates[labels[:, rows]], coordinates[guesses]
+    distance = (guessed - true).abs().sum(-1).float()
+    explained = 1 - (estimates - true).square().sum(-1) / task.variance
+    scores = torch.stack([explained, (distance == 0).float(), distance], -1).mean(2)
+    tally.add_by_group(("scores", layer), scores.transpose(0, 1), _of_rows(seen, rows))
+
+    by_cell = distance.new_zeros(cells.shape[1]).index_add_(0, cells.ravel(), distance[0].ravel())
+    tally.add(("errors", layer), by_cell)
+    for index, (axis, side) in enumerate(zip(task.axes, task.sides, strict=True)):
+        pairs = (true[0, ..., index] * side + guessed[0, ..., index]).flatten()
+        tally.add(("confusion", layer, axis), pairs.bincount(minlength=side**2).view(side, side))
+
+    # The example is the scored image with the lowest id, on whichever rank that turns up.
+    first = ids.argmin()
+    example = distance.new_full((cells.shape[1], 2, 2), torch.nan)
+    example[:, 0] = torch.stack(torch.unravel_index(cells[first], task.grid), -1)
+    example[:, 1, list(task.axes)] = guessed[0, first].float()
+    known = tally.kept.get(("example id", layer))
+    if known is None or int(ids[first]) < int(known[0]):
+        tally.kept["example id", layer] = [ids[first].cpu()]
+        tally.kept["example", layer] = [example.cpu()]
+
+
+def _of_rows(seen: Seen, rows: Tensor | slice) -> Seen:
+    batch = seen.batch
+    part = type(batch)(batch.ids[rows], batch.groups[rows], None, batch.stage)
+    return Seen(seen.tensor, seen.hook, part)
+
+
+def findings(tally: Tally, layer: int, task: Task) -> Iterator[Row | Array]:
+    """The rows and the arrays for plots, from what `add_scores` gathered."""
+    means, n_images = tally.mean(("scores", layer)), tally.count(("scores", layer))
+    scales = [
+        ("probe_r2", 0.0, None, 1),
+        ("probe_accuracy", 1 / task.n_classes, 0, 1),
+        ("probe_distance", task.chance_distance, 0, None),
+    ]
+    for index, (name, chance, lowest, highest) in enumerate(scales):
+        estimate = Estimate(*(part[0, index] for part in means)).clip(lowest, highest)
+        yield Row(name, estimate, n_images, layer, chance=chance, control=means.value[1, index])
+
+    errors = tally.sums["errors", layer].cpu().numpy()
+    yield Array("probe_error_map", errors.reshape(task.grid) / n_images, layer)
+    predicted = np.full((2, max(task.grid), 3), np.nan)
+    for axis, side in zip(task.axes, task.sides, strict=True):
+        predicted[axis, :side] = _band(tally.sums["confusion", layer, axis].cpu()).numpy()
+    yield Array("probe_predicted", predicted, layer)
+    first = int(torch.stack(tally.kept["example id", layer]).argmin())
+    yield Array("probe_example", tally.kept["example", layer][first].numpy(), layer)
+
+
+def _band(confusion: Float[Tensor, "side side"]) -> Float[Tensor, "side 3"]:
+    """For each true index, the mean guess and its 2.5th and 97.5th percentiles."""
+    totals = confusion.sum(1, keepdim=True)
+    mean = (confusion / totals) @ torch.arange(len(confusion)).to(confusion)
+    low, high = ((confusion.cumsum(1) < share * totals).sum(1) for share in (0.025, 0.975))
+    return torch.stack([mean, low.to(mean), high.to(mean)], -1)
