@@ -39,3 +39,7 @@ from .training.loop import train as train
 from .training.recipe import Recipe as Recipe
 from .metrics.probes.fitted import FittedProbe as FittedProbe
 from .metrics.probes.probe import PositionProbe as PositionProbe
+from .viz.circuits import attention_heads as attention_heads
+from .viz.circuits import attention_pattern as attention_pattern
+from .viz.viewer.show import show_attention as show_attention
+from .viz.viewer.view import AttentionView as AttentionView

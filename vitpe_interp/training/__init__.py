@@ -1,0 +1,1 @@
+"""Training a `HookedViT`: the recipe, the loop, the optimiser and the augmentation."""
