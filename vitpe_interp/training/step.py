@@ -20,9 +20,9 @@ from vitpe_interp.training.augment import augment
 from vitpe_interp.training.optimizer import Optimizer
 from vitpe_interp.training.recipe import Recipe
 
-# On the CPU a batch goes through in parts with about this many values in the MLP's hidden layer.
-# Their activations stay in cache, where a whole batch's would come fresh from the system.
-_CPU_PART_VALUES = 2**20 + 2**16
+# On the CPU a batch goes through in parts, with about this many of the MLP's hidden values for each
+# thread. Their activations stay in cache, where a whole batch's would come fresh from the system.
+_VALUES_PER_THREAD = 2**19 + 2**15
 
 
 @final
@@ -95,7 +95,8 @@ class Step:
         x = normalize(x, cfg.transform)
 
         hidden_values = n_images * (cfg.n_prefix + cfg.grid[0] * cfg.grid[1]) * cfg.d_mlp
-        n_parts = min(n_images, -(-hidden_values // _CPU_PART_VALUES)) if x.is_cpu else 1
+        part_values = _VALUES_PER_THREAD * torch.get_num_threads()
+        n_parts = min(n_images, -(-hidden_values // part_values)) if x.is_cpu else 1
         parts = zip(*(t.tensor_split(n_parts) for t in (x, ids, labels, targets)), strict=True)
         for index, (part, part_ids, part_labels, part_targets) in enumerate(parts, 1):
             with nullcontext() if index == n_parts else self.no_sync():
