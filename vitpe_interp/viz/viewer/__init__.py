@@ -1,0 +1,1 @@
+"""The interactive view of attention over a picture."""

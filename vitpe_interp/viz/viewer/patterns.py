@@ -1,0 +1,99 @@
+"""One image's attention, read out of a cache and checked."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import final
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from vitpe_interp.hooks.names import indices
+from vitpe_interp.model.activations import Activations
+
+
+def one_index(kind: str, given: object, count: int) -> int:
+    """A single layer, head or image. A negative one counts from the end."""
+    if isinstance(given, Tensor) and given.ndim == 0:
+        given = given.item()
+    if isinstance(given, bool) or not isinstance(given, Integral):
+        raise ValueError(f"{kind} must be one whole number, not {given!r}.")
+    return indices(kind, int(given), count)[0]
+
+
+@final
+@dataclass(frozen=True)
+class Patterns:
+    """The attention patterns of row `image` of `cache`."""
+
+    cache: Activations
+    image: int
+
+    @classmethod
+    def of(cls, cache: object, image: object) -> "Patterns":
+        if not isinstance(cache, Activations):
+            raise ValueError(
+                f"Expected an ActivationCache, not a {type(cache).__name__}. "
+                "It is the second result of model.run_with_cache."
+            )
+        patterns = cls(cache, one_index("image", image, len(torch.atleast_2d(cache.permutation))))
+        if not patterns.layers:
+            raise ValueError("The cache holds no attention. Name 'pattern' in names_filter.")
+        if cache.tokens is not None and cache.tokens.tolist() != list(range(patterns.n_tokens)):
+            raise ValueError("pos_slice cut the queries of this cache. Run again without it.")
+        return patterns
+
+    @property
+    def n_images(self) -> int:
+        return len(torch.atleast_2d(self.cache.permutation))
+
+    @property
+    def n_tokens(self) -> int:
+        return self.cache.n_prefix + len(self.origins)
+
+    @property
+    def origins(self) -> Int[Tensor, " patch"]:
+        """The cell that each slot's content came from."""
+        return torch.atleast_2d(self.cache.permutation)[self.image].cpu()
+
+    @property
+    def prefix_names(self) -> list[str]:
+        cfg = self.cache.model.cfg
+        registers = [f"register {i}" for i in range(cfg.n_registers)]
+        return ["class"] * cfg.class_token + ["distillation"] * cfg.distillation_token + registers
+
+    @property
+    def layers(self) -> list[int]:
+        """The layers whose pattern was cached."""
+        n_layers = self.cache.model.cfg.n_layers
+        return [layer for layer in range(n_layers) if ("pattern", layer) in self.cache]
+
+    @property
+    def rollout_depth(self) -> int:
+        """How many layers, from 0, were cached without a gap."""
+        return sum(rank == layer for rank, layer in enumerate(self.layers))
+
+    def at(self, layer: int) -> Float[Tensor, "head token token"]:
+        if layer not in self.layers:
+            raise ValueError(
+                f"The pattern of layer {layer} was not cached, only those of {self.layers}. "
+                "Name 'pattern' in names_filter."
+            )
+        pattern = self.cache.batched(("pattern", layer))[self.image].float().cpu()
+        if not (pattern.isfinite() & (pattern >= 0)).all():
+            raise ValueError(
+                f"The pattern of layer {layer} has negative or non-finite values, "
+                "which cannot be drawn as attention."
+            )
+        return pattern
+
+    def rollouts(self, layers: list[int]) -> dict[int, Float[Tensor, "token token"]]:
+        """Attention rollout (Abnar and Zuidema, 2020) from the input through each of `layers`."""
+        flow = identity = torch.eye(self.n_tokens)
+        kept = {}
+        for layer in range(max(layers, default=-1) + 1):
+            step = self.at(layer).mean(0) + identity
+            flow = (step / step.sum(-1, keepdim=True)) @ flow
+            if layer in layers:
+                kept[layer] = flow
+        return kept

@@ -1,0 +1,302 @@
+// The element that show.py emits. Text from users is only ever set as textContent.
+"use strict";
+
+const LOG_RANGE = 1000;
+const ARROWS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
+
+const clamp = (x, low, high) => Math.min(Math.max(x, low), high);
+const largest = (values) => values.reduce((a, b) => Math.max(a, b), 0);
+const format = (x) => (x === 0 ? "0" : x < 1e-3 ? x.toExponential(1) : x.toPrecision(2));
+const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
+
+function blobOf(base64) {
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
+  return new Blob([bytes]);
+}
+
+// The inverse of packing.py: a function from (map, query, key) to the weight.
+async function unpack(base64, nTokens, { top, perOctave }) {
+  const stream = blobOf(base64).stream().pipeThrough(new DecompressionStream("deflate"));
+  const reader = stream.getReader();
+  const chunks = [];
+  for (let chunk; !(chunk = await reader.read()).done; ) chunks.push(chunk.value);
+  const buffer = await new Blob(chunks).arrayBuffer();
+  const nRows = buffer.byteLength / (4 + nTokens);
+  const peaks = new Float32Array(buffer, 0, nRows);
+  const levels = new Uint8Array(buffer, 4 * nRows);
+  return (map, query, key) => {
+    const row = map * nTokens + query;
+    const level = levels[row * nTokens + key];
+    return level && peaks[row] * 2 ** ((level - top) / perOctave);
+  };
+}
+
+// One condition: its picture, its prefix tokens and its small maps.
+class Panel {
+  constructor(viewer, condition) {
+    Object.assign(this, condition, { viewer, unpacked: {} });
+    [this.rows, this.columns] = condition.grid;
+    this.nTokens = this.prefix.length + this.rows * this.columns;
+    this.root = viewer.find("template").content.firstElementChild.cloneNode(true);
+    this.find("h3").textContent = this.name;
+
+    for (const head of viewer.maps) {
+      const button = make("button", { value: head });
+      button.append(make("canvas"), typeof head === "number" ? `head ${head}` : head);
+      this.find(".heads").append(button);
+    }
+    this.prefix.forEach((name, token) => {
+      const button = make("button");
+      button.append(make("canvas"), name, make("output", { ariaHidden: "true" }));
+      this.follow(button, () => token);
+      this.find(".prefix").append(button);
+    });
+    const stage = this.find(".stage");
+    this.follow(stage, ({ clientX, clientY }) => {
+      const { left, top, width, height } = stage.getBoundingClientRect();
+      return this.tokenAt((clientY - top) / height, (clientX - left) / width);
+    });
+    stage.addEventListener("keydown", (event) => event.key in ARROWS && this.step(event));
+  }
+
+  find(selector) {
+    return this.root.querySelector(selector);
+  }
+
+  follow(element, tokenOf) {
+    const spot = (event) => ({ panel: this, token: tokenOf(event) });
+    element.onpointermove = (event) => this.viewer.point(spot(event));
+    element.onpointerleave = () => this.viewer.update({ pointed: null });
+    element.onclick = (event) => this.viewer.pin(spot(event));
+  }
+
+  step(event) {
+    event.preventDefault();
+    const cell = this.cell(this.match(this.viewer.state.chosen));
+    const [down, right] = ARROWS[event.key];
+    const token = cell
+      ? this.tokenAt((cell[0] + down + 0.5) / this.rows, (cell[1] + right + 0.5) / this.columns)
+      : this.tokenAt(0.5, 0.5);
+    this.viewer.update({ chosen: { panel: this, token }, pinned: true, pointed: null });
+  }
+
+  // y and x are fractions of the picture.
+  tokenAt(y, x) {
+    const row = clamp(Math.floor(y * this.rows), 0, this.rows - 1);
+    const column = clamp(Math.floor(x * this.columns), 0, this.columns - 1);
+    return this.prefix.length + row * this.columns + column;
+  }
+
+  cell(token) {
+    const patch = token - this.prefix.length;
+    return patch < 0 ? null : [Math.floor(patch / this.columns), patch % this.columns];
+  }
+
+  origin(token) {
+    return this.prefix.length + this.origins[token - this.prefix.length];
+  }
+
+  // This panel's token for a spot in any panel, or -1 if it has none.
+  match(spot) {
+    if (!spot) return -1;
+    const { panel, token } = spot;
+    if (panel === this) return token;
+    if (!panel.cell(token)) return this.prefix.indexOf(panel.prefix[token]);
+    const byContent = this.viewer.state.link === "content";
+    const [row, column] = panel.cell(byContent ? panel.origin(token) : token);
+    const here = this.tokenAt((row + 0.5) / panel.rows, (column + 0.5) / panel.columns);
+    const nPrefix = this.prefix.length;
+    return byContent ? nPrefix + this.origins.indexOf(here - nPrefix) : here;
+  }
+
+  describe(token) {
+    if (!this.cell(token)) return `${this.prefix[token]} token`.replace(/(\d) token/, "$1");
+    const place = (t) => `(${this.cell(t).join(", ")})`;
+    const moved = this.origin(token) !== token;
+    return `patch ${place(token)}` + (moved ? ` [content of ${place(this.origin(token))}]` : "");
+  }
+
+  async showPicture() {
+    const image = await createImageBitmap(blobOf(this.picture));
+    const canvas = Object.assign(this.find(".picture"), { width: image.width, height: image.height });
+    canvas.getContext("2d").drawImage(image, 0, 0);
+    if (image.width >= 128) canvas.style.imageRendering = "auto";
+  }
+
+  load(layer) {
+    return (this.unpacked[layer] ??= unpack(this.weights[layer], this.nTokens, this.viewer.data.levels));
+  }
+
+  // For each of the viewer's maps, the weight between the chosen token and every token.
+  read(weight) {
+    const { state, data } = this.viewer;
+    const token = this.match(state.chosen);
+    const line = (map) =>
+      Float32Array.from({ length: this.nTokens }, (_, other) => {
+        if (token < 0) return 0;
+        return state.direction === "from" ? weight(map, token, other) : weight(map, other, token);
+      });
+    const heads = data.heads.map((_, map) => line(map));
+    const lines = Object.fromEntries(data.heads.map((head, map) => [head, heads[map]]));
+    lines.mean = heads[0].map((_, i) => heads.reduce((sum, head) => sum + head[i], 0) / heads.length);
+    if (data.rolled.includes(state.layer)) lines.rollout = line(heads.length);
+    return lines;
+  }
+
+  patches(line) {
+    return line.subarray(this.prefix.length);
+  }
+
+  draw(lines, top) {
+    const { viewer } = this;
+    const line = lines[viewer.state.head];
+    const [chosen, pointed] = [viewer.state.chosen, viewer.state.pointed].map((s) => this.match(s));
+    viewer.paint(this.find(".heat"), this.patches(line), this.columns, top);
+    for (const button of this.find(".heads").children) {
+      button.hidden = !(button.value in lines);
+      if (button.hidden) continue;
+      const values = this.patches(lines[button.value]);
+      viewer.paint(button.firstChild, values, this.columns, largest(values));
+      button.title = `Largest weight on a patch: ${format(largest(values))}`;
+    }
+    [...this.find(".prefix").children].forEach((button, token) => {
+      viewer.paint(button.firstChild, [line[token]], 1, top);
+      button.lastChild.textContent = chosen < 0 ? "" : format(line[token]);
+      button.setAttribute("aria-pressed", token === chosen);
+    });
+    this.mark(".chosen", chosen);
+    this.mark(".probe", pointed);
+    this.report(line, chosen, pointed === chosen && !viewer.state.pinned ? -1 : pointed);
+  }
+
+  mark(selector, token) {
+    const cell = this.cell(token);
+    const mark = Object.assign(this.find(selector), { hidden: !cell });
+    if (!cell) return;
+    const [height, width] = [100 / this.rows, 100 / this.columns];
+    mark.style.cssText = `top:${cell[0] * height}%;left:${cell[1] * width}%;height:${height}%;width:${width}%`;
+  }
+
+  report(line, chosen, pointed) {
+    const [subject, value] = this.find(".readout").children;
+    if (chosen < 0) {
+      [subject.textContent, value.textContent] = ["This model has no such token", ""];
+      return;
+    }
+    const outward = this.viewer.state.direction === "from";
+    const name = this.describe(chosen);
+    const other = pointed < 0 ? line.indexOf(largest(line)) : pointed;
+    const lead = pointed < 0 ? "Most: " : "";
+    subject.textContent = outward ? `Where ${name} looks` : `What looks at ${name}`;
+    value.textContent = `${lead}${format(line[other])} ${outward ? "on" : "from"} ${this.describe(other)}`;
+  }
+}
+
+class Viewer extends HTMLElement {
+  connectedCallback() {
+    if (this.shadowRoot) return; // notebooks detach outputs and attach them again
+    const data = (this.data = JSON.parse(this.dataset.view));
+    this.attachShadow({ mode: "open" }).innerHTML = data.markup;
+    this.maps = [...data.heads, "mean", "rollout"];
+    this.panels = data.conditions.map((condition) => new Panel(this, condition));
+    this.find(".panels").append(...this.panels.map((panel) => panel.root));
+    this.find("[data-choose=layer]").append(
+      ...data.layers.map((layer) => make("button", { value: layer, textContent: layer })),
+    );
+    const permuted = this.panels.some((panel) => panel.origins.some((origin, i) => origin !== i));
+    this.find(".link").hidden = !permuted || this.panels.length < 2;
+    const scale = new ImageData(new Uint8ClampedArray(data.colours.flat()), data.colours.length);
+    this.find(".legend canvas").getContext("2d").putImageData(scale, 0, 0);
+    this.listen();
+
+    const { layer, head, token } = data.start;
+    this.state = { direction: "from", scale: "linear", link: "position", pinned: false };
+    this.pictures = Promise.all(this.panels.map((panel) => panel.showPicture()));
+    this.update({ layer, head, chosen: { panel: this.panels[0], token } });
+  }
+
+  find(selector) {
+    return this.shadowRoot.querySelector(selector);
+  }
+
+  // Each button of a data-choose group sets the state of that name to its value.
+  *choices() {
+    for (const button of this.shadowRoot.querySelectorAll("[data-choose] button")) {
+      const value = isNaN(button.value) ? button.value : Number(button.value);
+      yield [button, button.parentNode.dataset.choose, value];
+    }
+  }
+
+  listen() {
+    for (const [button, name, value] of this.choices()) {
+      button.onclick = () => this.update({ [name]: value });
+    }
+    const slider = this.find("input");
+    slider.oninput = () => this.find(".viewer").style.setProperty("--overlay", slider.value);
+    slider.oninput();
+    this.onkeydown = (event) => {
+      if (event.ctrlKey || event.metaKey || event.altKey) return;
+      const { layer, head } = this.state;
+      const next = (all, now) => all.at((all.indexOf(now) + (event.shiftKey ? -1 : 1)) % all.length);
+      const maps = this.data.rolled.includes(layer) ? this.maps : this.maps.slice(0, -1);
+      const change = {
+        l: { layer: next(this.data.layers, layer) },
+        h: { head: next(maps, head) },
+        escape: { pinned: false },
+      }[event.key.toLowerCase()];
+      if (change) this.update(change);
+      if (change || event.key in ARROWS) event.stopPropagation();
+    };
+  }
+
+  point(spot) {
+    const { pointed, pinned } = this.state;
+    if (pointed?.panel === spot.panel && pointed.token === spot.token) return;
+    this.update(pinned ? { pointed: spot } : { pointed: spot, chosen: spot });
+  }
+
+  pin(spot) {
+    const again = this.state.pinned && spot.panel.match(this.state.chosen) === spot.token;
+    this.update({ chosen: spot, pinned: !again, pointed: null });
+  }
+
+  async update(change) {
+    const state = (this.state = { ...this.state, ...change });
+    if (state.head === "rollout" && !this.data.rolled.includes(state.layer)) state.head = "mean";
+    this.setAttribute("aria-busy", true);
+    const weights = await Promise.all(this.panels.map((panel) => panel.load(state.layer)));
+    await this.pictures;
+    if (state !== this.state) return; // a later update draws instead
+    this.draw(this.panels.map((panel, i) => panel.read(weights[i])));
+    this.setAttribute("aria-busy", false);
+  }
+
+  // All panels share one scale. It ends at the largest weight on a patch, since a prefix token
+  // often takes so much that the picture would be dark.
+  draw(lines) {
+    const { state, panels } = this;
+    const top = largest(panels.map((panel, i) => largest(panel.patches(lines[i][state.head]))));
+    panels.forEach((panel, i) => panel.draw(lines[i], top));
+    [...this.find(".ticks").children].forEach((tick, i) => {
+      const log = state.scale === "log";
+      tick.textContent = format(log ? top * LOG_RANGE ** (i / 2 - 1) : (top * i) / 2);
+    });
+    for (const [button, name, value] of this.choices()) {
+      button.setAttribute("aria-pressed", state[name] === value);
+    }
+    this.find(".viewer").classList.toggle("pinned", state.pinned);
+  }
+
+  paint(canvas, values, width, top) {
+    const { colours } = this.data;
+    const image = new ImageData(width, values.length / width);
+    values.forEach((value, i) => {
+      const share = value && value / top;
+      const height = this.state.scale === "log" ? 1 + Math.log(share) / Math.log(LOG_RANGE) : share;
+      image.data.set(colours[Math.round(clamp(height, 0, 1) * (colours.length - 1))], 4 * i);
+    });
+    Object.assign(canvas, { width, height: image.height }).getContext("2d").putImageData(image, 0, 0);
+  }
+}
