@@ -43,3 +43,8 @@ from .viz.circuits import attention_heads as attention_heads
 from .viz.circuits import attention_pattern as attention_pattern
 from .viz.viewer.show import show_attention as show_attention
 from .viz.viewer.view import AttentionView as AttentionView
+from .interventions.components import PatchPositionalComponent as PatchPositionalComponent
+from .interventions.erasure import ErasePosition as ErasePosition
+from .metrics.components import PositionalComponents as PositionalComponents
+from .analysis.sweeps.result import Sweep as Sweep
+from .analysis.sweeps.sweep import patching_sweep as patching_sweep

@@ -14,6 +14,7 @@ from vitpe_interp import storage
 from vitpe_interp.distributed import is_main
 from vitpe_interp.errors import require_choice
 from vitpe_interp.metrics.base import Array, Row
+from vitpe_interp.metrics.probes.fitted import FittedProbe
 
 COLUMNS = {
     **dict.fromkeys(("condition", "metric", "variant", "site"), "str"),
@@ -111,6 +112,26 @@ class Result:
         """
         on_grid = self.array("similarity", condition, layer, site=site)
         return on_grid.reshape(on_grid.shape[0] * on_grid.shape[1], -1)
+
+    def probe(
+        self,
+        condition: str | None = None,
+        layer: int | None = None,
+        *,
+        site: str | None = None,
+        variant: str | None = None,
+    ) -> FittedProbe:
+        """The probe that `PositionProbe` fitted at one layer, or with no `layer`, at each."""
+        name = "probe_images" if layer is None else "probe_task"
+        found = self.array(name, condition, layer, site=site, variant=variant)
+        at = next(key for key, array in self.arrays.items() if array is found)
+        arrays = {
+            (key.layer, key.name): array
+            for key, array in self.arrays.items()
+            if key._replace(name=name, layer=at.layer) == at
+            and (layer is None or key.layer in (None, at.layer))
+        }
+        return FittedProbe.from_arrays(arrays, str(at.site), f"{at.variant} from {at.condition}")
 
     def save(self, folder: storage.StrPath, extra: Mapping[str, str] | None = None) -> None:
         """Write result.json and the arrays, which `load` reads, and table.csv for other tools.

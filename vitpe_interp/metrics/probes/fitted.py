@@ -49,17 +49,17 @@ class FittedProbe(Metric):
 
     @classmethod
     def from_arrays(
-        cls, layers: Mapping[int, Mapping[str, np.ndarray]], marks: np.ndarray, site: str, name: str
+        cls, arrays: Mapping[tuple[int | None, str], np.ndarray], site: str, variant: str
     ) -> Self:
-        """Rebuild it from each layer's `stored_arrays`, and the marks of the fitting images."""
-        readouts = {}
-        for layer, arrays in layers.items():
-            names = [name for name in arrays if name.startswith(_WEIGHTS)]
-            weights = {name.removeprefix(_WEIGHTS): torch.tensor(arrays[name]) for name in names}
-            readouts[layer] = Readout(**weights)
-        task = Task.from_array(layers[min(layers)]["probe_task"])
-        fitted_on = frozenset(map(tuple, marks.astype(int).tolist()))
-        return cls(site, task, readouts, fitted_on, variant=name)
+        """Rebuild it from the arrays of one `PositionProbe`, by layer and name."""
+        weights: dict[int, dict[str, Tensor]] = {}
+        for (layer, name), array in arrays.items():
+            if layer is not None and name.startswith(_WEIGHTS):
+                weights.setdefault(layer, {})[name.removeprefix(_WEIGHTS)] = torch.tensor(array)
+        readouts = {layer: Readout(**tensors) for layer, tensors in weights.items()}
+        task = Task.from_array(arrays[min(readouts), "probe_task"])
+        fitted_on = frozenset(map(tuple, arrays[None, "probe_images"].astype(int).tolist()))
+        return cls(site, task, readouts, fitted_on, variant=variant)
 
     @property
     def labels(self) -> tuple[str | None, str | None]:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from vitpe_interp.metrics.base import Array, Row, Tally
 from vitpe_interp.metrics.intervals import Estimate
 from vitpe_interp.metrics.probes.readout import Readout
 from vitpe_interp.metrics.probes.task import Task
-from vitpe_interp.metrics.seen import Seen
+from vitpe_interp.metrics.seen import BatchInfo, Seen
 
 
 def image_marks(images: Images, ids: Int[Tensor, " batch"]) -> Int[Tensor, "batch 3"]:
@@ -45,7 +46,8 @@ def add_scores(
     distance = (guessed - true).abs().sum(-1).float()
     explained = 1 - (estimates - true).square().sum(-1) / task.variance
     scores = torch.stack([explained, (distance == 0).float(), distance], -1).mean(2)
-    tally.add_by_group(("scores", layer), scores.transpose(0, 1), _of_rows(seen, rows))
+    scored = replace(seen, batch=BatchInfo(ids, seen.batch.groups[rows], None, seen.batch.stage))
+    tally.add_by_group(("scores", layer), scores.transpose(0, 1), scored)
 
     by_cell = distance.new_zeros(cells.shape[1]).index_add_(0, cells.ravel(), distance[0].ravel())
     tally.add(("errors", layer), by_cell)
@@ -62,12 +64,6 @@ def add_scores(
     if known is None or int(ids[first]) < int(known[0]):
         tally.kept["example id", layer] = [ids[first].cpu()]
         tally.kept["example", layer] = [example.cpu()]
-
-
-def _of_rows(seen: Seen, rows: Tensor | slice) -> Seen:
-    batch = seen.batch
-    part = type(batch)(batch.ids[rows], batch.groups[rows], None, batch.stage)
-    return Seen(seen.tensor, seen.hook, part)
 
 
 def findings(tally: Tally, layer: int, task: Task) -> Iterator[Row | Array]:
