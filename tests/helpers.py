@@ -1,5 +1,10 @@
 """Small models and inputs that many tests share."""
 
+import os
+import socket
+import subprocess
+import sys
+
 import numpy as np
 import torch
 
@@ -47,3 +52,15 @@ def noise_images(n=40, size=(12, 16), n_classes=5, seed=2):
 
 def relative_error(actual, expected):
     return ((actual - expected).abs().max() / expected.abs().max()).item()
+
+
+def torchrun(*arguments):
+    """Run two processes that talk over loopback, and return what they printed."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, *map(str, arguments)]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout

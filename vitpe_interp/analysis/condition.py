@@ -69,6 +69,12 @@ class Condition:
 
         own: CallOptions = {"interventions": self.interventions, "image_ids": batch.ids}
         call = Call(self.model, x, {**own, "sources": recorded, **options})
+        # Each stream on the way is checked too, so that a fault is reported with its layer.
+        order = self.model.names.order
+        last = max((order.get(point, len(order)) for point in readers), default=-1)
+        for stream in self.model.names.expand("resid_pre"):
+            if stream in call.running and order[stream] < last:
+                readers.setdefault(stream, [])
         output = call.read({p: show for p in readers if p != OUTPUT}, output=OUTPUT in readers)
         if output is not None:
             show(output, Hook(OUTPUT, ("batch", "output"), run=call.run))

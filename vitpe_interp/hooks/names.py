@@ -59,6 +59,8 @@ class Names:
         for name in self.order:
             for spelling in _spellings(name):
                 self._short.setdefault(spelling, []).append(name)
+        for alias, name in _SHORT_ALIASES.items():
+            self._short[alias] = self._short[f"attn_{alias}"] = self._short[name]
 
     def expand(self, key: Key, layers: Indices = None) -> list[str]:
         """The points that `key` names. A short name with no layer means every one of `layers`."""
@@ -69,12 +71,13 @@ class Names:
         if name in self.order:
             found = [name]
         else:
-            short = _SHORT_ALIASES.get(name, name)
-            short = f"{owner}_{short}" if owner and f"{owner}_{short}" in self._short else short
+            short = f"{owner}_{name}" if owner else name
             if short not in self._short:
                 choices = self.order if "." in name or "hook_" in name else self._short
-                raise ValueError(unknown("hook point", name, choices))
+                raise ValueError(unknown("hook point", short, choices))
             found = self._short[short]
+        if layer is not None and layers is not None:
+            raise ValueError(f"{key!r} names its layer, so layers= has no place beside it.")
         layers = layers if layer is None else layer
         if layers is not None:
             found = self._in_layers(name, found, layers)

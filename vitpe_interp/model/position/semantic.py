@@ -41,7 +41,7 @@ class Semantic(PositionScheme, name="semantic"):
         q, last = q * self.cfg.d_head**-0.5, len(table) - 1
         gates = (q @ k.mT).float().sigmoid()
         place = gates.flip(-1).cumsum(-1).flip(-1) * (last / gates.shape[-1])
-        below = place.detach().floor().clamp(max=last - 1)
+        below = place.detach().nan_to_num().floor().clamp(max=last - 1)
         read = (q @ table.to(q).T).float()
         low, high = read.gather(-1, below.long()), read.gather(-1, below.long() + 1)
         return torch.lerp(low, high, place - below)

@@ -1,0 +1,1 @@
+"""Timings beside peers and plain baselines. Run `python -m benchmarks --help`."""

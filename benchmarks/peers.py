@@ -1,0 +1,41 @@
+"""The same checkpoint in the libraries that we compare with: `pip install -e ".[bench]"`."""
+
+import torch
+
+VIT_B = "google/vit-base-patch16-224"
+VIT_TINY = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+
+
+def load_transformers(name=VIT_B, attention="sdpa"):
+    from transformers import AutoModelForImageClassification
+
+    model = AutoModelForImageClassification.from_pretrained(name, attn_implementation=attention)
+    return model.eval()
+
+
+def load_transformer_lens(name=VIT_B):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    return TransformerBridge.boot_transformers(name, device="cpu", dtype=torch.float32).eval()
+
+
+def load_nnsight(name=VIT_B, attention="sdpa"):
+    from nnsight import NNsight
+
+    return NNsight(load_transformers(name, attention))
+
+
+def nnsight_streams(model, x):
+    """The input of every block."""
+    streams = []
+    with model.trace(x):
+        for block in model.vit.layers:
+            streams.append(block.input)
+    return streams
+
+
+def nnsight_everything(model, x):
+    """Every module's output. It needs eager attention, whose output includes the pattern."""
+    with model.trace(x) as tracer:
+        cache = tracer.cache().save()
+    return cache

@@ -1,0 +1,65 @@
+"""Checks of compiled models, which test_fast_paths.py runs as a script."""
+
+import torch
+
+import vitpe_interp as vi
+from tests.helpers import SCHEMES, pixels, small_model
+from vitpe_interp.model import network
+from vitpe_interp.model.block import Block
+
+graph_runs = []
+
+
+def counting_backend(graph, example_inputs):
+    def run(*inputs):
+        graph_runs.append(graph)
+        return graph(*inputs)
+
+    return run
+
+
+def fresh(module, **options):
+    torch.compiler.reset()
+    graph_runs.clear()
+    return torch.compile(module, backend=counting_backend, **options)
+
+
+def every_scheme_traces_as_one_graph():
+    settings = [{"pos_encoding": scheme} for scheme in SCHEMES] + [{"causal": True}]
+    for setting in settings:
+        model, x = small_model(n_layers=2, **setting), pixels(size=(8, 20))
+        torch.testing.assert_close(fresh(model, fullgraph=True)(x), model(x))
+        assert len(graph_runs) == 1, setting
+
+
+def hooks_added_after_compilation_fire():
+    model, x = small_model(), pixels()
+    clean, ablated = model(x), model(x, interventions=vi.AblatePE())
+    compiled = fresh(model)
+    torch.testing.assert_close(compiled(x), clean)
+    assert len(graph_runs) == 1
+    with model.intervene(vi.AblatePE()):
+        torch.testing.assert_close(compiled(x), ablated)
+    torch.testing.assert_close(compiled(x, interventions=vi.AblatePE()), ablated)
+    model.add_hook("hook_pos_embed", lambda table, hook: 0 * table)
+    torch.testing.assert_close(compiled(x), ablated)
+    model.reset_hooks()
+    torch.testing.assert_close(compiled(x), clean)
+
+
+def compiled_blocks_run_under_run_with_cache_except_where_hooked():
+    model, x = small_model("rope"), pixels()
+    names = ["resid_pre", "resid_post", ("pattern", 1)]
+    expected = model.run_with_cache(x, names)[1]
+    block = fresh(Block.forward, fullgraph=True)
+    network._compiled_block = lambda: block
+    model.compile_blocks = True
+    torch.testing.assert_close(model.run_with_cache(x, names)[1].tensors, expected.tensors)
+    assert len(graph_runs) == 2
+    assert graph_runs[0] is graph_runs[1]
+
+
+if __name__ == "__main__":
+    every_scheme_traces_as_one_graph()
+    hooks_added_after_compilation_fire()
+    compiled_blocks_run_under_run_with_cache_except_where_hooked()

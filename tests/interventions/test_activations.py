@@ -1,0 +1,85 @@
+import pytest
+import torch
+
+import vitpe_interp as vi
+from tests.helpers import SCHEMES, noise_images, pixels, small_model
+
+MODEL = small_model(n_registers=1)
+X = pixels()
+CLEAN = MODEL.run_with_cache(X)[1]
+OTHER = MODEL.run_with_cache(pixels(seed=9))[1]
+
+
+def cached(intervention):
+    return MODEL.run_with_cache(X, interventions=intervention)[1]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_point_can_be_patched_and_ablated(scheme):
+    model = small_model(scheme, n_layers=1)
+    source = model.run_with_cache(pixels(seed=9), lambda name: True)[1]
+    for name in model.hook_dict:
+        patched = model.run_with_cache(X, name, interventions=vi.Patch(name, source))[1]
+        assert torch.equal(patched[name], source[name])
+        assert not model.run_with_cache(X, name, interventions=vi.Ablate(name))[1][name].any()
+
+
+@pytest.mark.parametrize(
+    ("point", "restriction", "index"),
+    [
+        (("z", 1), {"heads": 1}, (..., 1, slice(None))),
+        (("z", 1), {"heads": [0], "region": "prefix"}, (slice(None), slice(2), 0)),
+        (("resid_mid", 0), {"region": vi.Region(1, slice(2, None))}, (slice(None), [8, 9])),
+        (("pattern", 2), {"heads": -1, "region": "patches"}, (slice(None), 1, slice(2, None))),
+        ("patch_embed", {"region": torch.eye(3, 4, dtype=bool)}, (slice(None), [0, 5, 10])),
+        ("input", {"region": vi.Region(-1, 1)}, (..., slice(8, 12), slice(4, 8))),
+    ],
+)
+def test_only_the_chosen_part_is_patched(point, restriction, index):
+    expected = CLEAN[point].clone()
+    expected[index] = OTHER[point][index]
+    assert torch.equal(cached(vi.Patch(point, OTHER, **restriction))[point], expected)
+
+
+def test_layers():
+    cache = cached(vi.Ablate("mlp_out", layers=[0, -1]))
+    assert [bool(cache["mlp_out", layer].any()) for layer in range(3)] == [False, True, False]
+
+
+def test_the_mean_is_each_images_own_over_its_patches():
+    expected = CLEAN["z", 1][:, 2:].mean(1, keepdim=True).expand(-1, 14, -1, -1)
+    torch.testing.assert_close(cached(vi.Ablate("z", "mean", layers=1))["z", 1], expected)
+
+
+def test_a_fitted_mean_is_each_tokens_over_the_images():
+    images = noise_images()
+    mean = MODEL.run_with_cache(MODEL.preprocess(images))[1]["z", 1].mean(0)
+    z = cached(vi.Ablate.fit(MODEL, images, "z", layers=1, heads=0))["z", 1]
+    torch.testing.assert_close(z[:, :, 0], mean[:, 0].expand(3, -1, -1))
+    assert torch.equal(z[:, :, 1], CLEAN["z", 1][:, :, 1])
+
+
+def test_a_source_of_one_image_serves_the_whole_batch():
+    logits, source = MODEL.run_with_cache(X[:1], remove_batch_dim=True)
+    patched = MODEL(X, interventions=vi.Patch(("resid_pre", 1), source))
+    torch.testing.assert_close(patched, logits.expand(3, -1), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("intervention", "message"),
+    [
+        (vi.Patch("z", MODEL.run_with_cache(pixels(size=(16, 12)))[1]), r"grid \(4, 3\)"),
+        (vi.Patch("z", MODEL.run_with_cache(X[:2])[1]), "same shape, or a single image"),
+        (vi.Patch("z", MODEL.run_with_cache(X, "q")[1]), "source has no blocks.0.attn.hook_z"),
+        (vi.Patch("z", MODEL.run_with_cache(X, pos_slice=0)[1]), "pos_slice"),
+        (vi.Patch("z", "intact"), "only vi.measure"),
+        (vi.Ablate("mlp_out", heads=0), "has no heads"),
+        (vi.Ablate(("z", 0), layers=1), "names its layer"),
+        (vi.Ablate("z", region=vi.Region(rows=3)), "no row 3"),
+        (vi.Ablate("z", region=torch.ones(4, 3, dtype=bool)), "mask of the 3×4 grid"),
+        (vi.Ablate("patch_embed", region="prefix"), "holds no token"),
+    ],
+)
+def test_what_does_not_line_up_is_refused(intervention, message):
+    with pytest.raises(ValueError, match=message):
+        MODEL(X, interventions=intervention)

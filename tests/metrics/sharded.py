@@ -1,0 +1,30 @@
+"""A user's script, which test_distributed.py runs both alone and under torchrun."""
+
+import sys
+
+import vitpe_interp as vi
+from tests.helpers import noise_images, small_model
+
+
+def measure(n_images):
+    metrics = [
+        vi.SSDC(),
+        vi.EffectiveRank(),
+        vi.Accuracy(),
+        vi.AttentionDistance(),
+        vi.PositionalScore(),
+        vi.PositionalComponents(),
+        vi.CKA(),
+        vi.PositionProbe(),
+        vi.PositionProbe(kind="mlp", layers=1),
+    ]
+    conditions = {"intact": [], "permuted": vi.PermuteTokens()}
+    return vi.measure(small_model(), noise_images(n_images), metrics, conditions, batch_size=4)
+
+
+# Neither count divides evenly, and with 5 one process has no validation or test image.
+COUNTS = (37, 5)
+
+if __name__ == "__main__":
+    for count in COUNTS:
+        measure(count).save(f"{sys.argv[1]}/{count}")
