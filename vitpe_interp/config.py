@@ -82,6 +82,8 @@ class HookedViTConfig:
         pooling: What the head reads: the class token, the mean of the patches, both side by
             side, or (`distilled`) the class and distillation tokens side by side.
         pool_before_norm: Pool first and apply `ln_final` to the pooled vector.
+        d_projection: Width of a linear map of the pooled features in a model with no classes,
+            such as CLIP's image embedding. 0 for none.
         ln_pre: Whether a LayerNorm precedes block 0.
         ln_final: Whether a LayerNorm follows the last block.
         ln_eps: The epsilon of every LayerNorm.
@@ -119,6 +121,7 @@ class HookedViTConfig:
     n_registers: int = 0
     pooling: Literal["class", "mean", "class_and_mean", "distilled"] = "class"
     pool_before_norm: bool = False
+    d_projection: int = 0
     ln_pre: bool = False
     ln_final: bool = True
     ln_eps: float = 1e-6
@@ -141,6 +144,8 @@ class HookedViTConfig:
             raise ValueError(f"n_heads={self.n_heads} does not divide d_model={self.d_model}.")
         if min(self.n_classes, self.n_registers, self.max_offset or 0) < 0:
             raise ValueError("n_classes, n_registers and max_offset cannot be negative.")
+        if self.d_projection < 0 or (self.d_projection and self.n_classes):
+            raise ValueError("d_projection cannot be negative, and needs n_classes=0.")
         if not 0 <= self.dropout < 1:
             raise ValueError(f"dropout must lie in [0, 1), not {self.dropout}.")
         if len(set(schemes)) < len(schemes):

@@ -64,6 +64,7 @@ class Network(nn.Module):
         self.ln_final = LayerNorm(cfg) if cfg.ln_final else None
         d_pooled = cfg.d_model * (2 if cfg.pooling in ("class_and_mean", "distilled") else 1)
         self.head = Linear(d_pooled, cfg.n_classes) if cfg.n_classes else None
+        self.projection = Linear(d_pooled, cfg.d_projection) if cfg.d_projection else None
 
         self.hook_dict = hook_points(cfg, self.position)
         self.gain_points = gain_points(cfg)
@@ -180,7 +181,8 @@ class Network(nn.Module):
             features = self.ln_final(self.pool(stream)[:, None], hooks)[:, 0]
         else:
             features = self.pool(self.ln_final(stream, hooks))
-        return features.clone() if self.head is None else self.head(features)
+        readout = self.head or self.projection
+        return features.clone() if readout is None else readout(features)
 
     def _stacked(self, path: str) -> Tensor:
         owner, name = path.split(".")

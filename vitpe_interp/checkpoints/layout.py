@@ -1,0 +1,189 @@
+"""From another library's state dict to ours, by a table of where it keeps each part."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor
+
+from vitpe_interp.config import HookedViTConfig
+
+Weights = dict[str, Tensor]
+
+
+def unsupported(option: str, value: object) -> ValueError:
+    """The error for an option that changes the computation in a way that we do not implement."""
+    return ValueError(f"{option}={value!r} is not supported.")
+
+
+def matches(key: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def listed(keys: Iterable[str]) -> str:
+    names = sorted(keys)
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+class Stored:
+    """A state dict that checks what is taken from it, and knows what was not."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], absent: Sequence[str]) -> None:
+        self.left = dict(tensors)
+        self.absent = absent
+
+    def take(self, key: str, *shape: int) -> Tensor:
+        if key not in self.left:
+            if matches(key, self.absent):
+                return torch.zeros(shape)
+            raise ValueError(f"The weight {key} is missing.")
+        tensor = self.left.pop(key)
+        if tensor.shape != shape or not tensor.is_floating_point():
+            raise ValueError(
+                f"The weight {key} is {tensor.dtype} of shape {tuple(tensor.shape)}, where the "
+                f"config calls for floating point of shape {shape}."
+            )
+        return tensor.detach().cpu()
+
+    def affine(self, names: Sequence[str], *shape: int) -> tuple[Tensor, Tensor]:
+        """The weight and bias of one module, or of several that share the rows between them."""
+        rows = shape[0] // len(names)
+        weights = [self.take(f"{name}.weight", rows, *shape[1:]) for name in names]
+        biases = [self.take(f"{name}.bias", rows) for name in names]
+        return (weights[0] if len(names) == 1 else torch.cat(weights)), torch.cat(biases)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """A family's name for each of our parts. Parts that a config does not have are not read.
+
+    Attributes:
+        block: What precedes the names from `ln1` to `gains`, with `{}` for the layer.
+        qkv: One fused projection, or three.
+        up: One projection; in a gated MLP the activated one and the linear one, fused or apart.
+        table_skips_registers: Whether the position table has no rows for the registers.
+        head: One head, or DeiT's two, whose logits are averaged.
+        position: Reads the weights of position schemes other than `learned`.
+        absent: Patterns of the biases that the model does not have. They become zeros.
+        unused: Patterns of the keys that play no part in what we compute.
+    """
+
+    patch_embed: str
+    class_token: str
+    distillation_token: str = ""
+    registers: str = ""
+    token_axes: tuple[int, ...] = (1, 1)
+    table: str = ""
+    table_axes: tuple[int, ...] = (1,)
+    table_skips_registers: bool = False
+    ln_pre: str = ""
+
+    block: str
+    ln1: str
+    qkv: tuple[str, ...]
+    out: str
+    ln2: str
+    up: tuple[str, ...]
+    down: str
+    gains: tuple[str, ...] = ()
+
+    ln_final: str
+    head: tuple[str, ...] = ()
+    projection: str = ""
+    position: Callable[[HookedViTConfig, Stored], Weights] | None = None
+    absent: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
+
+
+def convert(cfg: HookedViTConfig, layout: Layout, tensors: Mapping[str, Tensor]) -> Weights:
+    """Our state dict. A key that is missing, misshapen or left over is an error."""
+    stored = Stored(tensors, layout.absent)
+    weights = _embedding(cfg, layout, stored)
+    for layer in range(cfg.n_layers):
+        block = _block(cfg, layout, stored, layout.block.format(layer))
+        weights |= {f"blocks.{layer}.{key}": tensor for key, tensor in block.items()}
+    weights |= _readout(cfg, layout, stored)
+    if layout.position is not None:
+        weights |= layout.position(cfg, stored)
+    if extra := [key for key in stored.left if not matches(key, layout.unused)]:
+        raise ValueError(f"The architecture has no place for these weights: {listed(extra)}.")
+    return weights
+
+
+def _module(name: str, parameters: Iterable[Tensor]) -> Weights:
+    return dict(zip((f"{name}.weight", f"{name}.bias"), parameters, strict=True))
+
+
+def _embedding(cfg: HookedViTConfig, layout: Layout, stored: Stored) -> Weights:
+    width, patch = cfg.d_model, cfg.patch_size
+    kernel, bias = stored.affine([layout.patch_embed], width, 3, patch, patch)
+    weights = _module("patch_embed", (kernel.flatten(1), bias))
+
+    tokens = [torch.empty(0, width, dtype=kernel.dtype)]
+    if cfg.class_token:
+        tokens.append(stored.take(layout.class_token, *layout.token_axes, width))
+    if cfg.distillation_token:
+        tokens.append(stored.take(layout.distillation_token, *layout.token_axes, width))
+    if cfg.n_registers:
+        tokens.append(stored.take(layout.registers, 1, cfg.n_registers, width))
+    weights["prefix_tokens"] = torch.cat([token.reshape(-1, width) for token in tokens])
+
+    if "learned" in cfg.schemes:
+        n_skipped = cfg.n_registers if layout.table_skips_registers else 0
+        n_prefix = cfg.n_prefix - n_skipped if cfg.prefix_position == "learned" else 0
+        n_rows = n_prefix + cfg.stored_grid[0] * cfg.stored_grid[1]
+        table = stored.take(layout.table, *layout.table_axes, n_rows, width).reshape(-1, width)
+        rows = [table[:n_prefix], table.new_zeros(n_skipped, width), table[n_prefix:]]
+        weights["position.schemes.learned.table"] = torch.cat(rows)
+    if cfg.ln_pre:
+        weights |= _module("ln_pre", stored.affine([layout.ln_pre], width))
+    return weights
+
+
+def _block(cfg: HookedViTConfig, layout: Layout, stored: Stored, prefix: str) -> Weights:
+    width, hidden = cfg.d_model, cfg.d_mlp
+
+    def affine(names: Sequence[str], *shape: int) -> tuple[Tensor, Tensor]:
+        return stored.affine([prefix + name for name in names], *shape)
+
+    weights = {
+        **_module("ln1", affine([layout.ln1], width)),
+        **_module("attn.qkv", affine(layout.qkv, 3 * width, width)),
+        **_module("attn.out", affine([layout.out], width, width)),
+        **_module("ln2", affine([layout.ln2], width)),
+        **_module("mlp.down", affine([layout.down], width, hidden)),
+    }
+    ours = ["mlp.up", "mlp.linear"] if cfg.gated_mlp else ["mlp.up"]
+    weight, bias = affine(layout.up, len(ours) * hidden, width)
+    for name, *parameters in zip(ours, weight.split(hidden), bias.split(hidden), strict=True):
+        weights |= _module(name, parameters)
+    if cfg.layer_scale:
+        for name, theirs in zip(("attn_gain", "mlp_gain"), layout.gains, strict=True):
+            weights[name] = stored.take(prefix + theirs, width)
+    return weights
+
+
+def _readout(cfg: HookedViTConfig, layout: Layout, stored: Stored) -> Weights:
+    weights = {}
+    if cfg.ln_final:
+        weights |= _module("ln_final", stored.affine([layout.ln_final], cfg.d_model))
+    width = cfg.d_model * (2 if cfg.pooling == "class_and_mean" else 1)
+    if cfg.pooling == "distilled":
+        # The mean of two heads is one head on the two tokens side by side. With no heads, the
+        # features are the mean of the two tokens.
+        heads = [
+            stored.affine([name], cfg.n_classes, width)
+            if cfg.n_classes
+            else (torch.eye(width), torch.zeros(width))
+            for name in layout.head
+        ]
+        weight, bias = torch.cat([w for w, _ in heads], 1), heads[0][1].double() + heads[1][1]
+        weights |= _module("head" if cfg.n_classes else "projection", (weight / 2, bias / 2))
+    elif cfg.n_classes:
+        weights |= _module("head", stored.affine(layout.head, cfg.n_classes, width))
+    elif cfg.d_projection:
+        weights |= _module(
+            "projection", stored.affine([layout.projection], cfg.d_projection, width)
+        )
+    return weights

@@ -1,0 +1,105 @@
+"""The preprocessing that a transformers image processor describes."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from vitpe_interp.checkpoints.files import Files
+from vitpe_interp.checkpoints.layout import unsupported
+from vitpe_interp.config import Preprocessing, Size, height_width
+from vitpe_interp.storage import read_json
+
+_COMMON = {
+    "size": 224,
+    "default_to_square": True,
+    "resample": 3,
+    "do_center_crop": False,
+    "crop_size": 224,
+    "do_normalize": True,
+    "image_mean": 0.5,
+    "image_std": 0.5,
+}
+_IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
+_OPENAI = {
+    "image_mean": (0.48145466, 0.4578275, 0.40821073),
+    "image_std": (0.26862954, 0.26130258, 0.27577711),
+}
+_SHORT_SIDE = {"default_to_square": False, "do_center_crop": True}
+
+# What each processor class assumes of the options that its file leaves out. DINOv2 has no class
+# of its own: its entry is what its released checkpoints set.
+PROCESSORS: dict[str, dict[str, Any]] = {
+    "ViT": _COMMON | {"resample": 2},
+    "DeiT": _COMMON | {"size": 256, "do_center_crop": True},
+    "Beit": _COMMON,
+    "Bit": _COMMON | _SHORT_SIDE | _OPENAI,
+    "CLIP": _COMMON | _SHORT_SIDE | _OPENAI,
+    "Dinov2": _COMMON | _SHORT_SIDE | _IMAGENET | {"size": 256},
+    "DINOv3ViT": _COMMON | _IMAGENET | {"resample": 2},
+}
+_FILTERS: dict[int, Any] = dict(
+    enumerate(["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"])
+)
+
+
+def processor_options(files: Files) -> dict[str, Any] | None:
+    """The options of a checkpoint's image processor, if it has one."""
+    path = files.find("preprocessor_config.json", "processor_config.json")
+    if path is None:
+        return None
+    content = read_json(path)
+    return content.get("image_processor") if path.name == "processor_config.json" else content
+
+
+def default_options(processor: str, image_size: Size) -> dict[str, Any]:
+    """A family's usual preprocessing, scaled to yield `image_size`."""
+    usual = PROCESSORS[processor]
+    height, width = height_width(image_size)
+    size = [side * usual["size"] // usual["crop_size"] for side in (height, width)]
+    return {"size": size[0] if height == width else size, "crop_size": (height, width)}
+
+
+def preprocessing_of(given: Mapping[str, Any], processor: str) -> Preprocessing:
+    """`given` as a `Preprocessing`. `processor` is the class to assume if it names none."""
+    if kind := given.get("image_processor_type") or given.get("feature_extractor_type"):
+        processor = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", kind)
+        if processor not in PROCESSORS:
+            raise unsupported("image_processor_type", kind)
+    options = PROCESSORS[processor] | {k: v for k, v in given.items() if v is not None}
+    for option, only in {"do_resize": True, "do_rescale": True, "do_pad": False}.items():
+        if options.get(option, only) != only:
+            raise unsupported(f"The image processor's {option}", options[option])
+    if not math.isclose(options.get("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-5):
+        raise unsupported("The image processor's rescale_factor", options["rescale_factor"])
+
+    resize = _size("size", options["size"], options["default_to_square"])
+    crop = None
+    if options["do_center_crop"]:
+        crop = height_width(_size("crop_size", options["crop_size"], square=True))
+    elif isinstance(resize, int):
+        raise unsupported("With no centre crop, the image processor's shortest_edge", resize)
+    normalised = options["do_normalize"]
+    return Preprocessing(
+        resize=resize,
+        crop=crop,
+        interpolation=_FILTERS.get(options["resample"], options["resample"]),
+        crop_offset="floor",
+        mean=_per_channel(options["image_mean"] if normalised else 0.0),
+        std=_per_channel(options["image_std"] if normalised else 1.0),
+    )
+
+
+def _size(option: str, value: Any, square: bool) -> Size:
+    if not isinstance(value, Mapping):
+        return value if isinstance(value, int) and not square else height_width(value)
+    sides = {key: side for key, side in value.items() if side is not None}
+    if sides.keys() == {"height", "width"}:
+        return height_width((sides["height"], sides["width"]))
+    if sides.keys() == {"shortest_edge"}:
+        return height_width(sides["shortest_edge"])[0]
+    raise unsupported(f"The image processor's {option}", sides)
+
+
+def _per_channel(value: Any) -> tuple[float, ...]:
+    return (float(value),) * 3 if isinstance(value, int | float) else tuple(value)

@@ -1,0 +1,105 @@
+"""Reading timm's checkpoints and live models."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vitpe_interp.checkpoints.layout import Weights, convert, listed, unsupported
+from vitpe_interp.checkpoints.timm_families import plan
+from vitpe_interp.config import HookedViTConfig, Preprocessing, height_width
+
+
+def is_vit(architecture: str) -> bool:
+    """Whether timm builds `architecture` in one of the files whose classes we read."""
+    from timm.models import is_model_in_modules
+
+    return bool(is_model_in_modules(architecture, ["vision_transformer", "deit", "eva"]))
+
+
+def skeleton(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> nn.Module:
+    """The module that a `config.json` describes, with no memory behind its weights."""
+    from timm.models import PretrainedCfg, model_entrypoint
+
+    given = {**config.get("pretrained_cfg", config), **config}  # early files are flat
+    given.setdefault("label_names", given.get("labels"))
+    known = {key: given[key] for key in PretrainedCfg().to_dict() if key in given}
+    arguments = dict(config.get("model_args") or {})
+    pool = config.get("global_pool")
+    if "fc_norm.weight" in tensors and pool:
+        arguments.setdefault("global_pool", pool)
+    try:
+        with torch.device("meta"):
+            build = model_entrypoint(config["architecture"])
+            model: Any = build(pretrained=False, pretrained_cfg=known, **arguments)
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise ValueError(f"timm cannot build it with model_args={arguments}: {error}") from error
+    model.global_pool = pool or model.global_pool  # it may have been changed after construction
+    module: nn.Module = model
+    return module
+
+
+def from_timm(model: Any, tensors: Mapping[str, Tensor]) -> tuple[HookedViTConfig, Weights]:
+    """Our config and weights, from a timm module and a state dict for it."""
+    settings, layout = plan(model)
+    expected = model.state_dict().keys()
+    if missing := expected - tensors.keys():
+        raise ValueError(f"These weights are missing: {listed(missing)}.")
+    if extra := tensors.keys() - expected:
+        raise ValueError(f"The architecture has no place for these weights: {listed(extra)}.")
+
+    pretrained = getattr(model, "pretrained_cfg", None) or {}
+    size = model.patch_embed.img_size
+    if model.dynamic_img_size and not pretrained.get("fixed_input_size", True):
+        size = pretrained["input_size"][1:]
+    cfg = HookedViTConfig(
+        **settings,
+        image_size=height_width(size),
+        preprocessing=_preprocessing(pretrained, height_width(size)),
+        class_names=_class_names(pretrained, settings["n_classes"]),
+    )
+    return cfg, convert(cfg, layout, _with_fused_biases(tensors))
+
+
+def _with_fused_biases(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`Eva` keeps the biases of a fused projection apart, and has none for keys."""
+    fused = dict(tensors)
+    for attn in [key.removesuffix("q_bias") for key in tensors if key.endswith(".q_bias")]:
+        q, v = fused.pop(f"{attn}q_bias"), fused.pop(f"{attn}v_bias")
+        fused[f"{attn}qkv.bias"] = torch.cat([q, torch.zeros_like(q), v])
+    return fused
+
+
+def _preprocessing(pretrained: Mapping[str, Any], size: tuple[int, int]) -> Preprocessing:
+    from timm.data.config import resolve_data_config
+
+    data = resolve_data_config({"input_size": (3, *size)}, pretrained_cfg=dict(pretrained))
+    if data["crop_mode"] not in ("center", "squash"):
+        raise unsupported("crop_mode", data["crop_mode"])
+    height, width = (math.floor(side / data["crop_pct"]) for side in size)
+    return Preprocessing(
+        resize=height if data["crop_mode"] == "center" and height == width else (height, width),
+        crop=size,
+        interpolation=data["interpolation"],
+        mean=tuple(data["mean"]),
+        std=tuple(data["std"]),
+    )
+
+
+def _class_names(pretrained: Mapping[str, Any], n_classes: int) -> list[str] | None:
+    from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
+
+    if not n_classes or n_classes != pretrained.get("num_classes"):
+        return None  # the head is not the one that the names describe
+    if names := pretrained.get("label_names"):
+        if isinstance(names, Mapping):
+            by_index = {int(index): name for index, name in names.items()}
+            names = [by_index.get(index, str(index)) for index in range(n_classes)]
+        described = pretrained.get("label_descriptions") or {}
+        return [f"{name}, {described[name]}" if name in described else str(name) for name in names]
+    if subset := infer_imagenet_subset({"num_classes": n_classes}):
+        info = ImageNetInfo(subset)
+        return [info.index_to_description(index) for index in range(n_classes)]
+    return None

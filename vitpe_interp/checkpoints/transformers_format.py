@@ -1,0 +1,103 @@
+"""Reading transformers' checkpoints and live models. Only a live one needs that library."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from vitpe_interp.checkpoints.layout import Weights, convert, unsupported
+from vitpe_interp.checkpoints.processors import default_options, preprocessing_of
+from vitpe_interp.checkpoints.transformers_families import FAMILIES, VIT_DEFAULTS
+from vitpe_interp.config import HookedViTConfig, height_width
+
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+def from_transformers(
+    config: Mapping[str, Any], tensors: Mapping[str, Tensor], processor: Mapping[str, Any] | None
+) -> tuple[HookedViTConfig, Weights]:
+    """Our config and weights, from the content of a checkpoint's three files."""
+    family = FAMILIES[config["model_type"]]
+    options = {**VIT_DEFAULTS, **family.defaults, **_vision_options(config)}
+    options["architecture"] = (config.get("architectures") or [""])[0]
+    if options["num_channels"] != 3:
+        raise unsupported("num_channels", options["num_channels"])
+    if options["hidden_act"] not in _ACTIVATIONS:
+        raise unsupported("hidden_act", options["hidden_act"])
+    patch, patch_width = height_width(options["patch_size"])
+    if patch != patch_width:
+        raise unsupported("patch_size", options["patch_size"])
+    grid = tuple(side // patch for side in height_width(options["image_size"]))
+
+    tensors = _without_root(tensors, family.root)
+    own_settings, layout = family.plan(options, tensors)
+    head = tensors.get(f"{layout.head[0]}.weight")
+    labels = config.get("id2label")
+    if head is None and "ForImageClassification" in options["architecture"] and labels != {}:
+        raise ValueError(f"The weight {layout.head[0]}.weight is missing.")
+    n_classes = 0 if head is None else len(head)
+    processor = processor or default_options(family.processor, [side * patch for side in grid])
+    preprocessing = preprocessing_of(processor, family.processor)
+    settings: dict[str, Any] = {
+        "image_size": preprocessing.crop or preprocessing.resize,
+        "patch_size": patch,
+        "table_grid": grid,
+        "d_model": options["hidden_size"],
+        "n_layers": options["num_hidden_layers"],
+        "n_heads": options["num_attention_heads"],
+        "d_mlp": options["intermediate_size"],
+        "ln_eps": options["layer_norm_eps"],
+        "activation": _ACTIVATIONS[options["hidden_act"]],
+        "n_classes": n_classes,
+        "class_names": _class_names(labels or {}, n_classes),
+        "preprocessing": preprocessing,
+    }
+    if own_settings.get("pooling") == "distilled" and not n_classes:
+        settings["d_projection"] = settings["d_model"]
+    cfg = HookedViTConfig(**settings | own_settings)
+    return cfg, convert(cfg, layout, tensors)
+
+
+def stored_form(module: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The config and tensors that `module.save_pretrained` would write."""
+    # Names in memory change between versions of transformers, and this is its own way back to the
+    # stable ones. `save_pretrained` itself edits the config and writes nothing on other ranks.
+    from transformers.core_model_loading import revert_weight_conversion
+
+    config = module.config.to_dict() | {"architectures": [type(module).__name__]}
+    return config, revert_weight_conversion(module, module.state_dict())
+
+
+def _vision_options(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    if config["model_type"] != "clip":
+        return config
+    return config.get("vision_config_dict") or config.get("vision_config") or {}
+
+
+def _without_root(tensors: Mapping[str, Tensor], root: str) -> dict[str, Tensor]:
+    """The backbone's keys as a bare backbone has them."""
+    if not any(key.startswith(root) for key in tensors):
+        return dict(tensors)
+    # BEiT's pre-training head has a `layernorm` of its own, beside the backbone's.
+    return {
+        f"task.{key}" if key.startswith("layernorm.") else key.removeprefix(root): tensor
+        for key, tensor in tensors.items()
+    }
+
+
+def _class_names(id2label: Mapping[Any, Any], n_classes: int) -> list[str] | None:
+    names = {int(index): str(name) for index, name in id2label.items()}
+    placeholders = all(name == f"LABEL_{index}" for index, name in names.items())
+    if placeholders or names.keys() != set(range(n_classes)):
+        return None
+    return [names[index] for index in range(n_classes)]
