@@ -48,3 +48,6 @@ from .interventions.erasure import ErasePosition as ErasePosition
 from .metrics.components import PositionalComponents as PositionalComponents
 from .analysis.sweeps.result import Sweep as Sweep
 from .analysis.sweeps.sweep import patching_sweep as patching_sweep
+from . import plot as plot
+from .analysis.report import Report as Report
+from .analysis.report import report as report

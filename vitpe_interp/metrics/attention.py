@@ -1,7 +1,7 @@
 """What each attention head does with position. Every query here is a patch."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import final
 
@@ -46,7 +46,7 @@ def _uniform_like(pattern: _Pattern, causal: bool) -> Float[Tensor, "1 1 patch k
     return (visible / visible.sum(-1, keepdim=True))[None, None]
 
 
-def _with_uniform_level(actual: Scores, uniform: Scores, n_images: int) -> Scores:
+def _with_uniform_level(actual: Scores, uniform: Mapping[str, Tensor], n_images: int) -> Scores:
     levels = {name + CHANCE: level[:, 0].expand(n_images) for name, level in uniform.items()}
     return {**actual, **levels}
 

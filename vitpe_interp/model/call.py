@@ -1,5 +1,6 @@
 """From a call's arguments to a checked input and one table of hooks."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -160,6 +161,33 @@ class Call:
             point = self._points[name]
             self.chains[name] = Chain(Hook(name, point.axes, point.ctx, run=self.run))
         return self.chains[name]
+
+    def resumed(self, layer: int, stream: Tensor, copies: int = 1) -> "Call":
+        """This call again, from the `stream` that it had at `layer`'s `resid_pre`, edits included.
+
+        Unlike with `start_at_layer`, edits before that point are no error: the stream holds them.
+        The batch is repeated `copies` times, each with the same draws, positions and permutation.
+        """
+
+        def repeated(tensor: Tensor) -> Tensor:
+            return torch.cat([tensor] * copies)
+
+        run, again = self.run, copy.copy(self)
+        again.start, again.chains = layer, {}
+        again.running = set(filter(again._runs, self._points))
+        again.run = replace(
+            run,
+            given=repeated(stream),
+            image_ids=repeated(run.draws.image_ids),
+            permutation=None if run.permutation is None else repeated(run.permutation),
+        )
+        for name, chain in self.chains.items():
+            if name == "hook_positions" and chain.edits and run.positions is not None:
+                again.running.add(name)
+                again.chain(name).edits.append(lambda *_, told=run.positions: repeated(told))
+            elif name in again.running and chain.edits and name != f"blocks.{layer}.hook_resid_pre":
+                again.chain(name).edits.extend(chain.edits)
+        return again
 
     def execute(self, dropout: float = 0.0) -> Tensor:
         """Run the pass and return its output."""

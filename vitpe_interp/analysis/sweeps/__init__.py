@@ -1,0 +1,1 @@
+"""Patching and ablation sweeps: one small edit at a time, each scored."""

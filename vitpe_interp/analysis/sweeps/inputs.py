@@ -1,0 +1,53 @@
+"""What a sweep runs on: normalised pixels, or images that are decoded a batch at a time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vitpe_interp.analysis.measure import batch_info
+from vitpe_interp.data.load import load_images
+from vitpe_interp.hooks.draws import content_ids
+from vitpe_interp.metrics.seen import N_GROUPS, BatchInfo, Stage
+from vitpe_interp.model.call import start_run
+from vitpe_interp.model.streaming import pixel_batches
+from vitpe_interp.model.vit import HookedViT
+
+
+class Inputs:
+    """Pixels or images behind one interface.
+
+    Attributes:
+        images: For metrics. With pixels, blanks that have their number and no labels.
+        draw_ids: What each image's random draws depend on: as in a direct call for pixels, and
+            as in `measure` for images.
+    """
+
+    def __init__(self, model: HookedViT, given: Any) -> None:
+        self.model = model
+        self.pixels = given if isinstance(given, Tensor) and given.is_floating_point() else None
+        if self.pixels is None:
+            self.images = load_images(given)
+            self.draw_ids = torch.arange(len(self.images), device=model.device)
+        else:
+            self.draw_ids = content_ids(start_run(model, given).given)
+            blanks = load_images(np.zeros((len(given), 8, 8, 3), np.uint8))
+            self.images = replace(blanks, description="a tensor of pixels")
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def batches(
+        self, order: np.ndarray, size: int, stage: Stage
+    ) -> Iterator[tuple[Tensor, BatchInfo]]:
+        device = self.model.device
+        if self.pixels is None:
+            for x, batch in pixel_batches(self.model, self.images, size, order):
+                yield x, batch_info(self.images, batch, stage, device)
+        else:
+            for rows in torch.as_tensor(order).split(size):
+                ids = rows.to(device)
+                yield self.pixels[rows], BatchInfo(ids, ids % N_GROUPS, None, stage)

@@ -1,0 +1,83 @@
+"""What `patching_sweep` returns."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, final
+
+import pandas as pd
+
+from vitpe_interp.errors import require_choice
+
+_VALUES = ("score", "change", "recovered")
+
+
+@final
+@dataclass(frozen=True, eq=False, repr=False)
+class Sweep:
+    """The score of each cell of a sweep.
+
+    Attributes:
+        table: One row a cell. `layer`, `point`, and `head`, or `row` and `column`, or `region`
+            say which. `change` is its `score` less the target's, and `recovered` is that as a
+            fraction of the way to the source's, missing if the two do not differ.
+        source_score: The score of the source run; in an ablation, of the intact model.
+        target_score: The score of the target run with nothing replaced.
+        score_name: What was scored.
+        method: `"exact"` or `"attribution"`.
+        n_images: How many images were run.
+    """
+
+    table: pd.DataFrame
+    source_score: float
+    target_score: float
+    score_name: str
+    method: str
+    n_images: int
+
+    def plot(
+        self,
+        ax: Any = None,
+        *,
+        value: Literal["score", "change", "recovered"] | str | None = None,
+        layer: int | None = None,
+    ) -> Any:
+        """A heat map with a row for each layer. Returns the matplotlib Axes.
+
+        Args:
+            ax: The Axes to draw on; new ones by default.
+            value: The column to show: `recovered`, or `change` where that is missing.
+            layer: Show this layer alone. A sweep over patches is then drawn on its grid.
+        """
+        from vitpe_interp.viz.heatmaps import labelled_heatmap
+
+        table = self.table
+        if value is None:
+            value = "recovered" if table["recovered"].notna().any() else "change"
+        require_choice("value", value, _VALUES)
+        down, across = "layer", [name for name in table.columns[1:] if name not in _VALUES]
+        if len(across) > 1 and table["point"].nunique() == 1:
+            across.remove("point")
+        if layer is not None:
+            require_choice("layer of this sweep", layer, table["layer"].unique())
+            table = table[table["layer"] == layer]
+            if across == ["row", "column"]:
+                down, across = "row", ["column"]
+        rows = table[down].unique()
+        columns = table[across].drop_duplicates().astype(str).agg(" ".join, axis=1)
+        labels = {"score": "", "change": "change in ", "recovered": "fraction recovered: "}
+        return labelled_heatmap(
+            table[value].to_numpy().reshape(len(rows), len(columns)),
+            row_labels=[str(row) for row in rows],
+            column_labels=list(columns),
+            xlabel=", ".join(across),
+            ylabel=down,
+            label=labels[value] + self.score_name,
+            diverging=value != "score",
+            ax=ax,
+        )
+
+    def __repr__(self) -> str:
+        points = ", ".join(self.table["point"].unique())
+        return (
+            f"Sweep({len(self.table)} cells of {points}, {self.method}, on {self.n_images} images; "
+            f"{self.score_name}: source {self.source_score:.4g}, target {self.target_score:.4g})"
+        )

@@ -1,0 +1,87 @@
+"""What a sweep scores. A function of the output becomes a metric, so both take one path."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, final
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn import functional as F
+
+from vitpe_interp.errors import NotApplicableError
+from vitpe_interp.metrics.base import Accumulator, Array, Metric, Row, Setup
+from vitpe_interp.metrics.intervals import Estimate
+from vitpe_interp.metrics.seen import OUTPUT, Seen
+
+SOURCE = "source"  # the name of the source run among conditions: the first, for paired metrics
+
+Score = Callable[[Tensor], Any] | Metric | None
+
+
+@final
+@dataclass(frozen=True)
+class OutputScore(Metric):
+    """The mean over images of a function of the output, or of the default score."""
+
+    function: Callable[[Tensor], Any] | None = None
+
+    def start(self, setup: Setup) -> Accumulator:
+        return OutputMean(self.function, has_logits=setup.model.head is not None)
+
+
+class OutputMean(Accumulator):
+    def __init__(self, function: Callable[[Tensor], Any] | None, has_logits: bool) -> None:
+        super().__init__([OUTPUT], {SOURCE: [OUTPUT]} if function is None else None)
+        self.function, self.has_logits = function, has_logits
+
+    def total(self, seen: Seen) -> Float[Tensor, ""]:
+        """The score summed over this batch, with its gradient if it has one."""
+        out = seen.tensor.to(torch.promote_types(seen.tensor.dtype, torch.float32), copy=True)
+        if self.function is None:
+            source = seen.under(SOURCE).tensor.to(out)
+            if self.has_logits:
+                return out.gather(1, source.argmax(1, keepdim=True)).sum()
+            return (out * F.normalize(source, dim=1)).sum()
+        values = torch.as_tensor(self.function(out))
+        if values.shape not in ((), (len(out),)):
+            raise ValueError(
+                f"The score returned shape {tuple(values.shape)}. It must give a number for each "
+                f"of the {len(out)} images, or their mean."
+            )
+        values = values if values.is_floating_point() else values.float()
+        if not values.isfinite().all():
+            raise ValueError(f"The score is not finite among images {seen.batch.ids.tolist()[:8]}.")
+        return values.expand(len(out)).sum()
+
+    def update(self, seen: Seen) -> None:
+        self.tally.add("total", self.total(seen).detach())
+        self.tally.add("images", torch.tensor(len(seen.tensor)))
+
+    def finish(self) -> Iterator[Row | Array]:
+        default = "source's top logit" if self.has_logits else "projection on source's features"
+        name = default if self.function is None else getattr(self.function, "__name__", "score")
+        n_images = int(self.tally.sums["images"])
+        mean = Estimate(float(self.tally.sums["total"]) / n_images)
+        yield Row(name.replace("<lambda>", "score"), mean, n_images)
+
+
+def as_metric(score: Score) -> Metric:
+    if isinstance(score, Metric):
+        return score
+    if isinstance(score, type) or not (score is None or callable(score)):
+        raise TypeError(
+            f"score is a function of the output, or a metric such as vi.SSDC(), not {score!r}."
+        )
+    return OutputScore(score)
+
+
+def one_number(accumulator: Accumulator) -> tuple[str, float]:
+    """The name and value of a metric's first quantity, averaged over its layers and heads."""
+    rows = [row for row in accumulator.finish() if isinstance(row, Row)]
+    if not rows:
+        raise NotApplicableError("This metric gives only arrays, and a sweep needs a number.")
+    name = rows[0].metric
+    values = [float(row.estimate.value) for row in rows if row.metric == name]
+    return name if len(values) == 1 else f"mean {name}", float(np.mean(values))
