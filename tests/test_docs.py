@@ -46,7 +46,7 @@ def test_the_table_of_which_intervention_acts_on_which_scheme(scheme):
         vi.ScalePE(0.5, axis="row"),
         vi.ScalePE(0.5, band=0),
         vi.AblatePE("mean"),
-        vi.MovePositions(flip="vertical"),
+        vi.MovePositions(shift=(0, 1), wrap=True),
     ]
     model, x = small_model(scheme), pixels()
     for cell, intervention in zip(row.split("|"), columns, strict=True):
