@@ -51,3 +51,7 @@ from .analysis.sweeps.sweep import patching_sweep as patching_sweep
 from . import plot as plot
 from .analysis.report import Report as Report
 from .analysis.report import report as report
+from .studies.reading import load_study as load_study
+from .studies.result import StudyResult as StudyResult
+from .studies.runner import run_study as run_study
+from .studies.study import Study as Study

@@ -5,11 +5,19 @@ from collections.abc import Sequence
 
 import cyclopts
 
+from vitpe_interp.cli.report import report
+from vitpe_interp.cli.study import study
+from vitpe_interp.cli.train import train
+
 app = cyclopts.App(
     name="vitpe-interp",
     help="Mechanistic interpretability of position in Vision Transformers.",
     result_action="return_value",
+    suppress_keyboard_interrupt=False,
 )
+app.command(report)
+app.command(train)
+app.command(study)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,4 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, MemoryError) as error:
         print(f"vitpe-interp: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        print("vitpe-interp: Interrupted.", file=sys.stderr)
+        return 130
     return 0

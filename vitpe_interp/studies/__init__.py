@@ -1,0 +1,1 @@
+"""Families of models trained and measured from one TOML file, with a verdict on each claim."""

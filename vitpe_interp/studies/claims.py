@@ -1,0 +1,171 @@
+"""A published claim, the rule that decides it, and the verdict."""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, final
+
+import pandas as pd
+
+from vitpe_interp.studies.selection import NO_LAYER, Selection, listed
+from vitpe_interp.studies.settings import within
+
+COLUMNS = [
+    *("claim", "published", "rule", "value", "deviation", "layer", "verdict"),
+    *("value_beside", "deviation_beside", "layer_beside", "verdict_beside"),
+]
+_DESCRIBED = ("metric", "variant", "run", "condition", "site")
+_ROUNDING = 1e-9  # 0.3 - 0.2 must count as 0.1
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class Claim:
+    """It holds if the mean over seeds lies within the bounds, at every layer that is selected.
+
+    Attributes:
+        text: The claim in words.
+        published: The published value, in words.
+        value: What is measured. Several runs or conditions get a verdict each.
+        minus: Subtracted from it, seed by seed.
+        over: What it is divided by, seed by seed.
+        above: A bound that it must exceed. `at_least` also admits the bound itself.
+        below: A bound that it must stay under. `at_most` also admits the bound itself.
+    """
+
+    text: str
+    published: str = ""
+    value: Selection
+    minus: Selection | None = None
+    over: Selection | None = None
+    above: float | None = None
+    at_least: float | None = None
+    below: float | None = None
+    at_most: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.minus and self.over:
+            raise ValueError("A claim takes minus or over, not both.")
+        if not self._bounds:
+            raise ValueError("A claim needs a bound: above, at_least, below or at_most.")
+        if not self.value.run:
+            raise ValueError("A claim's value needs a run.")
+
+    @property
+    def _bounds(self) -> dict[str, float]:
+        bounds = {">": self.above, "≥": self.at_least, "<": self.below, "≤": self.at_most}
+        return {sign: bound for sign, bound in bounds.items() if bound is not None}
+
+    def verdicts(
+        self, table: pd.DataFrame, runs: Collection[str], beside: str | None
+    ) -> Iterator[dict[str, Any]]:
+        """A row of `COLUMNS` for each comparison that the claim makes."""
+        for sides in self._comparisons():
+            row = {"claim": self.text, "published": self.published, "rule": self._rule(sides)}
+            if any(side.run not in runs for side in sides):
+                yield row | {"verdict": "not run"}
+                continue
+            row |= self._judge(sides, table)
+            if beside is not None and self.value.site is not None:
+                moved = [replace(side, site=beside) if side.site else side for side in sides]
+                row |= {f"{key}_beside": cell for key, cell in self._judge(moved, table).items()}
+            yield row
+
+    def _comparisons(self) -> Iterator[list[Selection]]:
+        """Where both sides list the same runs or conditions, each is paired with itself."""
+        other = self.minus or self.over
+        for first in _singles(self.value):
+            if other is None:
+                yield [first]
+                continue
+            shared = [
+                k for k in ("run", "condition") if getattr(other, k) == getattr(self.value, k)
+            ]
+            paired = replace(other, **{key: getattr(first, key) for key in shared})
+            yield from ([first, second] for second in _singles(paired))
+
+    def _judge(self, sides: Sequence[Selection], table: pd.DataFrame) -> dict[str, Any]:
+        values, *others = (_by_seed_and_layer(side, table) for side in sides)
+        for other in others:
+            values = _combined(values, other, "sub" if self.minus else "div")
+        means = values.mean(skipna=False)
+        if not means.map(math.isfinite).all():
+            return {"verdict": "undefined"}
+        margins = means.map(self._margin)
+        layer = margins.idxmin()
+        return {
+            "value": means[layer],
+            "deviation": values[layer].std(),
+            "layer": None if layer == NO_LAYER else layer,
+            "verdict": "held" if margins[layer] > 0 else "failed",
+        }
+
+    def _margin(self, value: float) -> float:
+        """How far `value` is inside the nearest bound."""
+        return min(
+            (value - bound if sign in ">≥" else bound - value)
+            + (_ROUNDING if sign in "≥≤" else -_ROUNDING)
+            for sign, bound in self._bounds.items()
+        )
+
+    def _rule(self, sides: Sequence[Selection]) -> str:
+        words = [_words(side) for side in sides]
+        shared = [word for word in words[0] if all(word in side for side in words)]
+        own = [", ".join(word for word in side if word not in shared) for side in words]
+        compared = (" − " if self.minus else " ÷ ").join(f"({side})" for side in own if side)
+        bounds = " and ".join(f"{sign} {bound:g}" for sign, bound in self._bounds.items())
+        return " ".join(filter(None, [", ".join(shared) + ":", compared, bounds]))
+
+
+def judge(
+    claims: Sequence[Claim], table: pd.DataFrame, runs: Collection[str], beside: str | None
+) -> pd.DataFrame:
+    """The verdicts on `claims`, given the `runs` that were made."""
+    rows: list[dict[str, Any]] = []
+    for claim in claims:
+        with within(f"The claim {claim.text!r}"):
+            rows += claim.verdicts(table, runs, beside)
+    return verdict_table(rows)
+
+
+def verdict_table(rows: Any) -> pd.DataFrame:
+    kinds = {"value": "float64", "deviation": "float64", "layer": "Int64"}
+    types = {name: kinds.get(name.removesuffix("_beside"), "str") for name in COLUMNS}
+    table = pd.DataFrame(rows, columns=COLUMNS, dtype=object)
+    return table.astype(types).where(table.notna())
+
+
+def _singles(selection: Selection) -> Iterator[Selection]:
+    conditions: Sequence[str | None] = listed(selection.condition) or [None]
+    for run, condition in itertools.product(listed(selection.run), conditions):
+        yield replace(selection, run=run, condition=condition)
+
+
+def _by_seed_and_layer(side: Selection, table: pd.DataFrame) -> pd.DataFrame:
+    rows = side.values(table)
+    if len(conditions := rows["condition"].unique()) > 1:
+        raise ValueError(f"Say which condition of {side.metric!r}: {', '.join(conditions)}.")
+    return rows.pivot(index="seed", columns="layer", values="value")
+
+
+def _combined(first: pd.DataFrame, second: pd.DataFrame, operation: str) -> pd.DataFrame:
+    """Layer by layer. A side with one value meets every layer of the other."""
+    if list(first) == [NO_LAYER]:
+        first = pd.DataFrame(dict.fromkeys(second, first[NO_LAYER]))
+    if list(second) == [NO_LAYER]:
+        second = pd.DataFrame(dict.fromkeys(first, second[NO_LAYER]))
+    if list(first) != list(second):
+        raise ValueError(f"Its sides have different layers: {list(first)} and {list(second)}.")
+    combined: pd.DataFrame = getattr(first, operation)(second)
+    return combined
+
+
+def _words(side: Selection) -> list[str]:
+    words = [str(word) for key in _DESCRIBED if (word := getattr(side, key))]
+    if isinstance(side.layer, int):
+        return [*words, "last layer" if side.layer == -1 else f"layer {side.layer}"]
+    layers = "layers" if side.layer is None else f"layers {side.layer}"
+    if side.reduce is not None:
+        return [*words, f"{side.reduce} over {layers}"]
+    return words if side.layer is None else [*words, layers]

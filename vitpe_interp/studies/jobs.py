@@ -1,0 +1,115 @@
+"""One seed of one run: the folder that its settings name, and the work that fills it."""
+
+import hashlib
+import json
+import shutil
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, final
+
+import torch
+
+from vitpe_interp import storage
+from vitpe_interp.analysis.measure import measure
+from vitpe_interp.config import HookedViTConfig
+from vitpe_interp.data.images import Images
+from vitpe_interp.model.vit import HookedViT
+from vitpe_interp.studies.study import RUNS_FOLDER, Measurement, Run
+from vitpe_interp.training.loop import hardware, new_model, train
+from vitpe_interp.training.resume import digest
+
+_RECORD = "run.json"  # written last, so it marks a whole model
+
+
+@final
+@dataclass(frozen=True)
+class Job:
+    """A model to train and measure. Its folder depends on all that decides its weights, only."""
+
+    run: Run
+    seed: int
+    images: Images
+    out: Path
+
+    @cached_property
+    def cfg(self) -> HookedViTConfig:
+        classes, labels = self.images.classes, self.images.labels
+        if labels is None:
+            raise ValueError(f"A study needs labels, and {self.images.description} lacks some.")
+        n_classes = len(classes) if classes else int(labels.max()) + 1
+        return replace(self.run.cfg, n_classes=n_classes, class_names=classes)
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        recipe = self.run.recipe
+        return {
+            "model": self.cfg.to_dict() | {"pos_encoding": self.cfg.schemes},
+            "recipe": None if recipe is None else asdict(replace(recipe, seed=self.seed)),
+            "interventions": [digest(edit) for edit in self.run.interventions],
+            "seed": self.seed,
+            "data": self.images.fingerprint,
+        }
+
+    @cached_property
+    def folder(self) -> Path:
+        """Named after the settings and not the run, so that other studies find it too."""
+        words = ["+".join(self.cfg.schemes) or "none"]
+        words += ["causal"] if self.cfg.causal else []
+        words += ["untrained"] if self.run.recipe is None else []
+        words += [type(edit).__name__.lower() for edit in self.run.interventions]
+        key = hashlib.sha256(json.dumps(self.identity, sort_keys=True).encode()).hexdigest()[:12]
+        return self.out / RUNS_FOLDER / "-".join([*words, f"seed{self.seed}", key])
+
+    @property
+    def is_trained(self) -> bool:
+        return (self.folder / _RECORD).exists()
+
+    def record(self) -> dict[str, Any]:
+        """What was really run: the recipe, the hardware and the time."""
+        return storage.read_json(self.folder / _RECORD)
+
+    def train(self, device: torch.device, progress: bool) -> None:
+        """Train from the last checkpoint, if there is one, and store the model."""
+        model, files, seconds = new_model(self.cfg, self.seed).to(device), {}, 0.0
+        checkpoint = self.folder / "checkpoint"
+        if self.run.recipe is not None:
+            history = train(
+                model,
+                self.images,
+                interventions=self.run.interventions,
+                checkpoint=checkpoint,
+                progress=progress,
+                **self.identity["recipe"],
+            )
+            files, seconds = {"history.csv": storage.csv_text(history)}, history["seconds"].sum()
+        model.save_pretrained(self.folder)
+        record = {
+            "identity": self.identity,
+            "recipe": model.cfg.provenance.get("recipe"),
+            "hardware": hardware(device),
+            "seconds": float(seconds),
+        }
+        storage.write_files(self.folder, {**files, _RECORD: storage.versioned_json(record)})
+        shutil.rmtree(checkpoint, ignore_errors=True)
+
+    def measurement_folder(self, measurement: Measurement, images: Images) -> Path:
+        # A list, since the order of the conditions decides what fragility is measured against.
+        key = digest(
+            [measurement.metrics, list(measurement.conditions.items()), images.fingerprint]
+        )
+        return self.folder / "measured" / key
+
+    def is_measured(self, measurement: Measurement, images: Images) -> bool:
+        return (self.measurement_folder(measurement, images) / "result.json").exists()
+
+    def measure(
+        self, measurement: Measurement, images: Images, device: torch.device, progress: bool
+    ) -> None:
+        """Measure the stored model, and store the result."""
+        model = HookedViT.from_pretrained(self.folder, device=device)
+        result = measure(
+            model, images, list(measurement.metrics), measurement.conditions, progress=progress
+        )
+        result = replace(result, about={**result.about, "hardware": hardware(device)})
+        result.save(self.measurement_folder(measurement, images))

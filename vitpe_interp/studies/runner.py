@@ -1,0 +1,184 @@
+"""`run_study`: check everything, do the work that is missing, and write the report."""
+
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from vitpe_interp import distributed, storage
+from vitpe_interp.analysis.measure import MIN_IMAGES_TO_FIT, measure
+from vitpe_interp.analysis.result import Result
+from vitpe_interp.data.images import Images
+from vitpe_interp.model.call import resolve
+from vitpe_interp.studies.claims import judge
+from vitpe_interp.studies.jobs import Job
+from vitpe_interp.studies.reading import load_study
+from vitpe_interp.studies.report import parts_shown, render_report
+from vitpe_interp.studies.result import StudyResult, study_table
+from vitpe_interp.studies.settings import within
+from vitpe_interp.studies.study import Measurement, Study
+from vitpe_interp.training.loop import new_model
+
+_Jobs = Mapping[tuple[str, int], Job]  # by run and seed
+_Measurements = Mapping[str, tuple[Measurement, Images]]
+
+
+def run_study(
+    study: Study | storage.StrPath,
+    out: storage.StrPath = "studies",
+    *,
+    device: str | torch.device | None = None,
+    progress: bool = True,
+) -> StudyResult:
+    """Train and measure every run with every seed, and write `out/<study's name>/report.html`.
+
+    Work that `out` already holds is kept, whichever study did it, and a training that was stopped
+    resumes. Under `torchrun` the processes share the runs, and each returns the whole result.
+
+    Example:
+        ```python
+        result = vi.run_study(vi.load_study("quick", seeds=1), "studies")
+        result.claims
+        ```
+
+    Args:
+        study: What `load_study` gave, a preset's name, or a TOML file.
+        out: The folder for the models and the reports of any number of studies.
+        device: The CPU by default.
+        progress: Say what is being done.
+    """
+    study = study if isinstance(study, Study) else load_study(study)
+    out, on = Path(out).expanduser().resolve(), distributed.local_device(device)
+    rank, n_ranks = distributed.world()
+    train_images, test_images = study.data.train(), study.data.test()
+    measurements = {
+        name: (block, test_images.sample(block.limit or len(test_images)))
+        for name, block in study.measurements.items()
+    }
+    # Seed by seed, so that a study which is cut short has whole seeds.
+    jobs = {
+        (name, seed): Job(run, seed, train_images, out)
+        for seed in study.seeds
+        for name, run in study.runs.items()
+    }
+
+    def is_done(key: tuple[str, int]) -> bool:
+        own = _of_run(measurements, key[0]).values()
+        return jobs[key].is_trained and all(jobs[key].is_measured(*each) for each in own)
+
+    with storage.claim(out / study.name) if rank == 0 else nullcontext():
+        pending = distributed.gather([key for key in jobs if not is_done(key)])[0]
+        # Runs that differ only in name have one folder, and so go to one process.
+        folders = list(dict.fromkeys(jobs[key].folder for key in pending))
+        mine = [key for key in pending if jobs[key].folder in folders[rank::n_ranks]]
+        with distributed.solo():
+            if pending:
+                _rehearse(study, jobs, measurements, on)
+            for number, (name, seed) in enumerate(mine, 1):
+                label = f"[{number}/{len(mine)}] {name}, seed {seed}" if progress else None
+                _complete(jobs[name, seed], _of_run(measurements, name), on, label, rank == 0)
+        # A collective would time out while another process still trains.
+        while not all(map(is_done, pending)):
+            time.sleep(1)
+        result = _collect(study, jobs, measurements, test_images, out / study.name)
+        if rank == 0:
+            report = render_report(study, result)
+            storage.write_files(result.folder, {**result.files(), "report.html": report})
+    distributed.gather(None)  # no process returns before the report is there
+    return result
+
+
+def _of_run(measurements: _Measurements, run: str) -> _Measurements:
+    return {name: each for name, each in measurements.items() if run in each[0].runs}
+
+
+def _complete(
+    job: Job, measurements: _Measurements, device: torch.device, label: str | None, bars: bool
+) -> None:
+    def say(doing: str) -> None:
+        if label is not None:
+            print(f"{label}: {doing}", file=sys.stderr)
+
+    bars = bars and label is not None
+    with storage.claim(job.folder):
+        if not job.is_trained:
+            say(f"{'training' if job.run.recipe else 'building'} {job.folder.name}")
+            job.train(device, bars)
+        for name, (block, images) in measurements.items():
+            if not job.is_measured(block, images):
+                say(f"measuring {name}")
+                job.measure(block, images, device, bars)
+
+
+def _rehearse(study: Study, jobs: _Jobs, measurements: _Measurements, device: torch.device) -> None:
+    """Go through the study with untrained models and a few images, so that mistakes show now."""
+    rows: list[list[Any]] = []
+    for name, run in study.runs.items():
+        job = jobs[name, study.seeds[0]]
+        with within(f"[runs.{name}]"):
+            model = new_model(job.cfg, job.seed).to(device).eval()
+            resolve(model, run.interventions)
+        for title, (block, images) in _of_run(measurements, name).items():
+            with within(f"[measure.{title}] of the run {name!r}"):
+                metrics, few = list(block.metrics), _few(images)
+                result = measure(model, few, metrics, block.conditions, progress=False)
+            rows += _rows(name, job.seed, title, result)
+    table = _with_depth(study, study_table(rows))
+    judge(study.claims, table, study.runs, study.beside)
+    parts_shown(study, table)
+
+
+def _few(images: Images) -> Images:
+    """As few images as a probe accepts, from distinct groups."""
+    groups = pd.Series(range(len(images)) if images.groups is None else images.groups)
+    return images[groups.drop_duplicates().index[:MIN_IMAGES_TO_FIT].tolist()]
+
+
+def _rows(run: str, seed: int, measurement: str, result: Result) -> Iterator[list[Any]]:
+    for row in result.table.astype(object).to_numpy().tolist():
+        yield [run, seed, measurement, *row]
+
+
+def _with_depth(study: Study, table: pd.DataFrame) -> pd.DataFrame:
+    depths = {name: run.cfg.n_layers for name, run in study.runs.items()}
+    return table.assign(n_layers=table["run"].map(depths))
+
+
+def _collect(
+    study: Study, jobs: _Jobs, measurements: _Measurements, test_images: Images, folder: Path
+) -> StudyResult:
+    rows: list[list[Any]] = []
+    models, measured_on = [], set()
+    for name in study.runs:
+        model = new_model(jobs[name, study.seeds[0]].cfg)
+        sizes = {
+            "parameters": sum(weight.numel() for weight in model.parameters()),
+            "position_parameters": sum(weight.numel() for weight in model.position.parameters()),
+        }
+        for seed in study.seeds:
+            job, measured = jobs[name, seed], {}
+            for title, each in _of_run(measurements, name).items():
+                result = Result.load(place := job.measurement_folder(*each))
+                measured[title] = place.relative_to(job.out).as_posix()
+                measured_on.add(result.about["hardware"])
+                rows += _rows(name, seed, title, result)
+            record = {key: job.record()[key] for key in ("recipe", "hardware", "seconds")}
+            places = {"folder": job.folder.relative_to(job.out).as_posix(), "measured": measured}
+            models.append({"run": name, "seed": seed, **record, **sizes, **places})
+    about = {
+        "title": study.title,
+        "seeds": list(study.seeds),
+        "train_images": f"{len(job.images):,} from {job.images.description}",
+        "test_images": f"{len(test_images):,} from {test_images.description}",
+        "measured_on": sorted(measured_on),
+        "n_images": {name: len(images) for name, (_, images) in measurements.items()},
+        "models": models,
+    }
+    table = study_table(rows)
+    claims = judge(study.claims, _with_depth(study, table), study.runs, study.beside)
+    return StudyResult(table, claims, about, folder)
