@@ -55,6 +55,8 @@ def test_pointing_follows_until_a_click_pins_and_then_reads_values(visit, cache)
     screen, pattern = Screen(visit(vi.show_attention(cache, head=1))), cache["pattern", 0][0, 1]
     screen.hover(1, 3)
     screen.assert_shows(pattern[token(1, 3)])
+    screen.stage.page.mouse.move(0, 0)
+    screen.assert_shows(pattern[0])
     screen.click(0, 2)
     screen.hover(2, 0)
     screen.assert_shows(pattern[token(0, 2)])

@@ -17,7 +17,7 @@ _MAX_CELLS = 200_000  # circuitsvis draws each cell as an object of its own
 # A frame closes the tag that circuitsvis leaves open, lets one view appear twice, and keeps its
 # dark text on white in a dark theme.
 _FRAME = """<!doctype html><meta charset="utf-8">
-<body style="margin: 0; padding: 12px; font: 13px system-ui, sans-serif; display: flow-root">
+<body style="margin: 0; padding: 8px 24px; font: 13px system-ui, sans-serif; display: flow-root">
 <script>
 new ResizeObserver(() => {{
   if (frameElement) frameElement.style.height = document.body.offsetHeight + "px";
@@ -130,7 +130,7 @@ def _view(
     caption = f"{title}. Rows look at columns. Full colour is a weight of {max_value:g} or more."
     # Every other way to read `rendered` probes the network, or loads its script from there.
     page = _FRAME.format(caption=caption, source=rendered.local_src)
-    style = "width: 100%; max-width: 920px; height: 900px; border: 0; background: #fff"
+    style = "width: 100%; max-width: 800px; height: 900px; border: 0; background: #fff"
     return AttentionView(
         f'<iframe title="{title}" style="{style}" srcdoc="{escape(page)}"></iframe>', title
     )

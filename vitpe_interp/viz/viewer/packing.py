@@ -2,7 +2,7 @@
 
 A row keeps its largest weight as a float32, and each weight as a level on a logarithmic scale
 below that. Half a step is 2.93%. The lowest level is 2^-15 of the largest, and level 0 is zero.
-So few levels take at most 7.5 bits each once deflated, whatever the weights are.
+So few levels take about 7.5 bits each once deflated, even if the weights are noise.
 """
 
 import base64
@@ -14,7 +14,7 @@ from torch import Tensor
 
 STEPS_PER_OCTAVE = 12
 TOP_LEVEL = 15 * STEPS_PER_OCTAVE + 1
-BYTES_PER_WEIGHT = 1.25  # at most, in base64
+BYTES_PER_WEIGHT = 1.25  # of noise, in base64
 
 
 def pack(weights: Float[Tensor, "map token token"]) -> str:

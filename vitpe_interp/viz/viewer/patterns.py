@@ -79,7 +79,7 @@ class Patterns:
                 f"The pattern of layer {layer} was not cached, only those of {self.layers}. "
                 "Name 'pattern' in names_filter."
             )
-        pattern = self.cache.batched(("pattern", layer))[self.image].float().cpu()
+        pattern: Tensor = self.cache.batched(("pattern", layer))[self.image].float().cpu()
         if not (pattern.isfinite() & (pattern >= 0)).all():
             raise ValueError(
                 f"The pattern of layer {layer} has negative or non-finite values, "

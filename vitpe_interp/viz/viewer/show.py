@@ -140,7 +140,7 @@ def _require_small(
     else:
         advice = "Even one head is too large on this grid: run the model on smaller images."
     raise ValueError(
-        f"A view of {n_layers} layer(s) of {n_heads} head(s) would take up to {megabytes:,.0f} MB, "
+        f"A view of {n_layers} layer(s) of {n_heads} head(s) would take about {megabytes:,.0f} MB, "
         f"and the limit is {_MAX_MEGABYTES} MB. {advice}"
     )
 

@@ -68,7 +68,7 @@ class Panel {
   follow(element, tokenOf) {
     const spot = (event) => ({ panel: this, token: tokenOf(event) });
     element.onpointermove = (event) => this.viewer.point(spot(event));
-    element.onpointerleave = () => this.viewer.update({ pointed: null });
+    element.onpointerleave = () => this.viewer.leave();
     element.onclick = (event) => this.viewer.pin(spot(event));
   }
 
@@ -79,7 +79,7 @@ class Panel {
     const token = cell
       ? this.tokenAt((cell[0] + down + 0.5) / this.rows, (cell[1] + right + 0.5) / this.columns)
       : this.tokenAt(0.5, 0.5);
-    this.viewer.update({ chosen: { panel: this, token }, pinned: true, pointed: null });
+    this.viewer.choose({ panel: this, token }, true);
   }
 
   // y and x are fractions of the picture.
@@ -112,7 +112,8 @@ class Panel {
   }
 
   describe(token) {
-    if (!this.cell(token)) return `${this.prefix[token]} token`.replace(/(\d) token/, "$1");
+    const name = this.prefix[token];
+    if (name) return name.startsWith("register") ? name : `the ${name} token`;
     const place = (t) => `(${this.cell(t).join(", ")})`;
     const moved = this.origin(token) !== token;
     return `patch ${place(token)}` + (moved ? ` [content of ${place(this.origin(token))}]` : "");
@@ -212,9 +213,9 @@ class Viewer extends HTMLElement {
     this.listen();
 
     const { layer, head, token } = data.start;
-    this.state = { direction: "from", scale: "linear", link: "position", pinned: false };
+    this.state = { layer, head, direction: "from", scale: "linear", link: "position" };
     this.pictures = Promise.all(this.panels.map((panel) => panel.showPicture()));
-    this.update({ layer, head, chosen: { panel: this.panels[0], token } });
+    this.choose({ panel: this.panels[0], token }, false);
   }
 
   find(selector) {
@@ -259,7 +260,16 @@ class Viewer extends HTMLElement {
 
   pin(spot) {
     const again = this.state.pinned && spot.panel.match(this.state.chosen) === spot.token;
-    this.update({ chosen: spot, pinned: !again, pointed: null });
+    this.choose(spot, !again);
+  }
+
+  // Pointing is a preview: the view returns to the resting spot when the pointer leaves.
+  choose(spot, pinned) {
+    this.update({ chosen: spot, resting: spot, pinned, pointed: null });
+  }
+
+  leave() {
+    this.update({ chosen: this.state.resting, pointed: null });
   }
 
   async update(change) {
