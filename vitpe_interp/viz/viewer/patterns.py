@@ -54,7 +54,7 @@ class Patterns:
     @property
     def origins(self) -> Int[Tensor, " patch"]:
         """The cell that each slot's content came from."""
-        return torch.atleast_2d(self.cache.permutation)[self.image].cpu()
+        return self.cache.permutation.reshape(self.n_images, -1)[self.image].cpu()
 
     @property
     def prefix_names(self) -> list[str]:
@@ -79,7 +79,7 @@ class Patterns:
                 f"The pattern of layer {layer} was not cached, only those of {self.layers}. "
                 "Name 'pattern' in names_filter."
             )
-        pattern: Tensor = self.cache.batched(("pattern", layer))[self.image].float().cpu()
+        pattern = self.cache.batched(("pattern", layer))[self.image].float().cpu()
         if not (pattern.isfinite() & (pattern >= 0)).all():
             raise ValueError(
                 f"The pattern of layer {layer} has negative or non-finite values, "
