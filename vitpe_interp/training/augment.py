@@ -1,4 +1,4 @@
-"""Augmentation. Every draw is a function of the seed, the image's index and the step."""
+"""Augmentation: of whole batches on the device, and the crops of streamed images."""
 
 import math
 
@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vitpe_interp.config import HookedViTConfig, height_width
-from vitpe_interp.hooks.draws import Draws
 from vitpe_interp.training.recipe import Recipe
 
 # The largest change of each kind, at full strength. Lengths are shares of a side.
@@ -19,26 +18,31 @@ _BRIGHTNESS, _CONTRAST, _SATURATION = 0.3, 0.3, 0.4
 _CUTOUT_SIDE, _CUTOUT_CHANCE = 0.4, 0.5
 _CROP_AREA_LOST, _CROP_LOG_ASPECT = 0.75, math.log(4 / 3)
 
+_DRAWS_BY_USE = [1, 1, 3, 5, 3]
+N_DRAWS = sum(_DRAWS_BY_USE)
+
 _Pixels = Float[Tensor, "batch 3 height width"]
 _Targets = Float[Tensor, "batch classes"]
 
 
 def augment(
-    pixels: _Pixels, targets: _Targets, draws: Draws, recipe: Recipe, cropped: bool
+    pixels: _Pixels,
+    targets: _Targets,
+    draws: Float[Tensor, "batch draw"],
+    strength: float,
+    mixup: float,
+    cropped: bool,
 ) -> tuple[_Pixels, _Targets]:
     """Flip, affine jitter (unless `cropped` at random already), colour jitter, cutout and mixup.
 
-    Pixels lie in [0, 1], and targets are probabilities.
+    Pixels lie in [0, 1], targets are probabilities, and each image has `N_DRAWS` uniform draws.
     """
-    strength = recipe.augment
-    flip, share, cut, affine, colour = draws.uniform(recipe.seed, "augment", 13).split(
-        [1, 1, 3, 5, 3], dim=1
-    )
+    flip, share, cut, affine, colour = draws.split(_DRAWS_BY_USE, dim=1)
     pixels = torch.where(flip[..., None, None] < 0.5, pixels.flip(3), pixels)
     if not cropped:
         pixels = _warp(pixels, strength * (2 * affine - 1))
     pixels = _cut_out(_recolour(pixels, strength * (2 * colour - 1)), cut, strength)
-    share = strength * recipe.mixup * share
+    share = strength * mixup * share
     mixed = pixels.lerp(pixels.roll(1, 0), share[..., None, None])
     return mixed, targets.lerp(targets.roll(1, 0), share)
 
@@ -65,7 +69,7 @@ def _recolour(pixels: _Pixels, amounts: Float[Tensor, "batch 3"]) -> _Pixels:
     brightness, contrast, saturation = amounts[..., None, None, None].unbind(1)
     grey = pixels.mean(1, keepdim=True)
     pixels = pixels.lerp(grey, _SATURATION * saturation)
-    pixels = pixels.lerp_(grey.mean((2, 3), keepdim=True), _CONTRAST * contrast)
+    pixels.lerp_(grey.mean((2, 3), keepdim=True), _CONTRAST * contrast)
     return pixels.mul_(1 + _BRIGHTNESS * brightness).clamp_(0, 1)
 
 
@@ -88,7 +92,7 @@ def random_crop(
     crop_width = side * min(image.width, image.height * ratio)
     crop_height = side * min(image.height, image.width / ratio)
     left, top = left * (image.width - crop_width), top * (image.height - crop_height)
-    box = (left, top, left + crop_width, top + crop_height)
+    box = (left, top, min(left + crop_width, image.width), min(top + crop_height, image.height))
     resampling = Image.Resampling[cfg.transform.interpolation.upper()]
     return torch.from_numpy(np.array(image.resize((width, height), resampling, box))).permute(
         2, 0, 1

@@ -112,16 +112,16 @@ def train(
         run_step = stack.enter_context(accelerated(step))
         rows = [] if saver is None else saver.restore(step.optimizer.state)
 
-        n_steps = math.ceil(len(images) / recipe.batch_size)
+        n_restored, n_steps = len(rows), math.ceil(len(images) / recipe.batch_size)
         bar = tqdm(
             desc="train",
             total=recipe.epochs * n_steps,
-            initial=len(rows) * n_steps,
+            initial=n_restored * n_steps,
             unit="step",
             disable=not (progress and is_main()),
         )
         stack.enter_context(bar)
-        for epoch in range(len(rows), recipe.epochs):
+        for epoch in range(n_restored, recipe.epochs):
             started, is_last = time.perf_counter(), epoch + 1 == recipe.epochs
             loss, accuracy = _run_epoch(step, run_step, feed, epoch, n_steps, bar.update)
             seconds = time.perf_counter() - started
@@ -136,7 +136,7 @@ def train(
                 saver.save(step.optimizer.state, rows, is_last)
 
     history = pd.DataFrame(rows, columns=_COLUMNS).astype({"epoch": int})
-    provenance = {
+    provenance: dict[str, Any] = {
         "recipe": asdict(recipe),
         "data": _described(images),
         "eval_data": None if eval_images is None else _described(eval_images),
@@ -144,8 +144,10 @@ def train(
         "accuracy": None if eval_images is None else float(history["eval_accuracy"].iloc[-1]),
         "hardware": hardware(model.device),
     }
-    earlier = {"started_from": dict(cfg.provenance)} if cfg.provenance else {}
-    model.cfg = replace(cfg, provenance=provenance | earlier)
+    changed = n_restored < recipe.epochs or (saver is not None and saver.was_ahead)
+    if earlier := cfg.provenance if changed else cfg.provenance.get("started_from"):
+        provenance["started_from"] = dict(earlier)
+    model.cfg = replace(cfg, provenance=provenance)
     return history
 
 
@@ -161,13 +163,18 @@ def _described(images: Images) -> str:
     return f"{len(images):,} images from {images.description}"
 
 
-def _require_trainable(model: HookedViT, images: Images) -> None:
+def count_classes(images: Images) -> int:
+    """How many logits a model needs to train on `images`."""
     if images.labels is None:
         raise ValueError(
             f"Training needs labels, and {(~images.labelled).sum():,} of the {_described(images)} "
             "have none. Use class folders, load_images(..., labels=), or images[images.labelled]."
         )
-    needed = len(images.classes) if images.classes else int(images.labels.max()) + 1
+    return len(images.classes) if images.classes else int(images.labels.max()) + 1
+
+
+def _require_trainable(model: HookedViT, images: Images) -> None:
+    needed = count_classes(images)
     if needed > model.cfg.n_classes or (images.classes and needed != model.cfg.n_classes):
         raise ValueError(
             f"The {_described(images)} have {needed} classes, and the model has "

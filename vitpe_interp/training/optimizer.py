@@ -22,7 +22,7 @@ def orthogonalize(matrices: _Matrices, dtype: torch.dtype) -> _Matrices:
     """Each matrix with its singular values moved near 1, by Newton-Schulz in `dtype`."""
     a, b, c = _QUINTIC
     is_tall = matrices.shape[1] > matrices.shape[2]
-    x = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
+    x: Tensor = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
     x = x.mT.contiguous() if is_tall else x
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
@@ -43,7 +43,7 @@ class Optimizer:
         self.state: dict[str, Tensor] = {}
         self.matrices: dict[str, list[Tensor]] = defaultdict(list)
         groups: dict[tuple[float, float], list[Tensor]] = defaultdict(list)
-        moments = {}
+        moments: dict[Tensor, dict[str, Tensor]] = {}
         for name, weight in model.named_parameters():
             if not weight.requires_grad or not weight.numel():
                 continue

@@ -44,6 +44,9 @@ class Checkpoint:
         folder: Where the two files live.
         settings: All that decides the run's result, as JSON values.
         weights: The model's own tensors, as the run starts.
+
+    Attributes:
+        was_ahead: Whether `restore` changed the weights.
     """
 
     def __init__(
@@ -52,6 +55,7 @@ class Checkpoint:
         self.folder, self.weights = folder, weights
         self.settings = json.loads(json.dumps({**settings, "initial weights": digest(weights)}))
         self.saved_at = -float("inf")
+        self.was_ahead = False
 
     def restore(self, optimizer_state: Mapping[str, Tensor]) -> list[list[float]]:
         """Load the weights and `optimizer_state` in place, and return the history so far."""
@@ -59,8 +63,9 @@ class Checkpoint:
             return []
         found = storage.read_json(self.folder / _SETTINGS)
         saved = storage.read_tensors(self.folder / _STATE)
-        if digest({name: saved.get(name) for name in self.weights}) == digest(self.weights):
-            # The very model that this run trained.
+        saved_weights = {name: saved.get(name) for name in self.weights}
+        self.was_ahead = digest(saved_weights) != digest(self.weights)
+        if not self.was_ahead:  # the very model that this run trained
             self.settings["initial weights"] = found.get("initial weights")
         self._require_same(found)
         live = {**self.weights, **optimizer_state}

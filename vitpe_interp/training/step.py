@@ -16,7 +16,7 @@ from vitpe_interp.distributed import world
 from vitpe_interp.hooks.draws import Draws
 from vitpe_interp.hooks.intervention import Intervention
 from vitpe_interp.model.vit import HookedViT
-from vitpe_interp.training.augment import augment
+from vitpe_interp.training.augment import N_DRAWS, augment
 from vitpe_interp.training.optimizer import Optimizer
 from vitpe_interp.training.recipe import Recipe
 
@@ -91,7 +91,8 @@ class Step:
         x = pixels.float().div_(255)
         targets = x.new_zeros(n_images, cfg.n_classes).scatter_(1, labels[:, None], 1.0)
         if recipe.augment:
-            x, targets = self.augment(x, targets, Draws(ids, self.number), recipe, self.cropped)
+            draws = Draws(ids, self.number).uniform(recipe.seed, "augment", N_DRAWS)
+            x, targets = self.augment(x, targets, draws, recipe.augment, recipe.mixup, self.cropped)
         x = normalize(x, cfg.transform)
 
         hidden_values = n_images * (cfg.n_prefix + cfg.grid[0] * cfg.grid[1]) * cfg.d_mlp

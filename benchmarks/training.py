@@ -1,0 +1,86 @@
+"""Images a second of `vi.train`, beside a plain eager fp32 AdamW loop on a stock PyTorch ViT.
+
+    python benchmarks/training.py [--device cuda] [--batch-size 512] [--schemes learned rope]
+
+Both train the 0.8M-parameter model at one batch size on random pixels that are already on the
+device. `vi.train` also augments them; the plain loop does not. The first epoch of each is left out,
+and the rest give a median.
+"""
+
+import argparse
+import statistics
+import time
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import vitpe_interp as vi
+from vitpe_interp.training.loop import hardware
+
+EPOCHS = 4
+
+
+class PlainViT(nn.Module):
+    def __init__(self, cfg):
+        super().__init__()
+        self.embed = nn.Conv2d(3, cfg.d_model, cfg.patch_size, cfg.patch_size)
+        self.token = nn.Parameter(torch.zeros(1, 1, cfg.d_model))
+        self.table = nn.Parameter(0.2 * torch.randn(1 + cfg.grid[0] * cfg.grid[1], cfg.d_model))
+        block = nn.TransformerEncoderLayer(
+            cfg.d_model, cfg.n_heads, cfg.d_mlp, 0.0, "gelu", batch_first=True, norm_first=True
+        )
+        self.blocks = nn.TransformerEncoder(block, cfg.n_layers, enable_nested_tensor=False)
+        self.head = nn.Sequential(nn.LayerNorm(cfg.d_model), nn.Linear(cfg.d_model, cfg.n_classes))
+
+    def forward(self, x):
+        patches = self.embed(x).flatten(2).mT
+        stream = torch.cat([self.token.expand(len(x), -1, -1), patches], 1) + self.table
+        return self.head(self.blocks(stream)[:, 0])
+
+
+def plain_speed(pixels, labels, batch_size, device):
+    model = PlainViT(vi.HookedViTConfig()).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4)
+    x = torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2).contiguous() / 127.5 - 1
+    y = torch.from_numpy(labels).to(device)
+    speeds = []
+    for _ in range(EPOCHS):
+        started = time.perf_counter()
+        for ids in torch.randperm(len(x), device=device).split(batch_size):
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(x[ids]), y[ids])
+            loss.backward()
+            optimizer.step()
+        loss.item()  # waits for the GPU
+        speeds.append(len(x) / (time.perf_counter() - started))
+    return statistics.median(speeds[1:])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--batch-size", type=int, default=vi.Recipe.batch_size)
+    parser.add_argument("--schemes", nargs="+", default=["learned"])
+    args = parser.parse_args()
+
+    n_images = 51_200 if args.device.type == "cuda" else 1_536
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(0, 256, (n_images, 32, 32, 3), dtype=np.uint8)
+    labels = rng.integers(0, 10, n_images)
+    images = vi.load_images(pixels, labels=labels)
+
+    print(f"{hardware(args.device)}; torch {torch.__version__}; batch {args.batch_size}")
+    plain = plain_speed(pixels, labels, args.batch_size, args.device)
+    print(f"{'plain fp32 AdamW, learned':<32}{plain:>9,.0f} img/s")
+    for scheme in args.schemes:
+        model = vi.new_model(vi.HookedViTConfig(pos_encoding=scheme)).to(args.device)
+        history = vi.train(model, images, epochs=EPOCHS, batch_size=args.batch_size, progress=False)
+        speed = history["images_per_second"][1:].median()
+        name = f"vi.train {model.cfg.provenance['recipe']['precision']}, {scheme}"
+        print(f"{name:<32}{speed:>9,.0f} img/s {speed / plain:6.2f}×")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import vitpe_interp as vi
+from tests.helpers import noise_images, small_model
+
+RESULTS = ["loss", "train_accuracy", "eval_accuracy"]
+
+
+def run(model, **options):
+    images, held_out = noise_images(37), noise_images(9, seed=3)
+    settings = {"epochs": 3, "batch_size": 16, "mixup": 0, "precision": "fp32", "progress": False}
+    history = vi.train(model, images, eval_images=held_out, **settings, **options)
+    return {**model.cpu().state_dict(), "history": torch.tensor(history[RESULTS].to_numpy())}
+
+
+def assert_close(actual, expected):
+    # A key's bias has no effect, so its gradient is rounding noise, which AdamW scales up.
+    for name in (name for name in expected if not name.endswith("qkv.bias")):
+        torch.testing.assert_close(actual[name], expected[name], atol=1e-3, rtol=0, msg=name)
+
+
+def test_two_processes_train_the_model_that_one_does(tmp_path):
+    environment = os.environ | {
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    ranks = [
+        subprocess.Popen([sys.executable, __file__, str(tmp_path), str(rank)], env=environment)
+        for rank in range(2)
+    ]
+    try:
+        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    assert_close(first, run(small_model(), interventions=vi.PermuteTokens()))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("interventions", [None, vi.PermuteTokens()])
+def test_the_replayed_graph_trains_as_the_cpu_does(interventions):
+    on_gpu = run(small_model().cuda(), interventions=interventions, augment=0)
+    assert_close(on_gpu, run(small_model(), interventions=interventions, augment=0))
+
+
+if __name__ == "__main__":
+    from vitpe_interp.training import step
+
+    folder, rank = Path(sys.argv[1]), int(sys.argv[2])
+    meeting = (folder / "meeting").as_uri()
+    torch.distributed.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
+    torch.set_num_threads(1)
+    step._VALUES_PER_THREAD = 2000  # several parts a step, of which only the last synchronises
+    options = {"interventions": vi.PermuteTokens(), "checkpoint": folder / "checkpoint"}
+    trained = run(small_model(), **options)
+    torch.distributed.barrier()
+    torch.testing.assert_close(run(small_model(), **options), trained, atol=0, rtol=0)
+    torch.save(trained, folder / f"{rank}.pt")
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,116 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import vitpe_interp as vi
+from tests.helpers import noise_images, small_model
+from vitpe_interp import storage
+from vitpe_interp.training import resume
+
+RESULTS = ["epoch", "loss", "train_accuracy", "eval_accuracy", "lr"]
+
+
+def run(folder, model=None, **changes):
+    model = model or small_model(dropout=0.1)
+    options = {
+        "images": noise_images(32),
+        "eval_images": noise_images(8, seed=3),
+        "interventions": vi.PermuteTokens(),
+        "epochs": 3,
+        "batch_size": 16,
+    }
+    return model, vi.train(model, checkpoint=folder, progress=False, **options | changes)
+
+
+def assert_same(first, second):
+    torch.testing.assert_close(first[0].state_dict(), second[0].state_dict(), rtol=0, atol=0)
+    assert first[1][RESULTS].equals(second[1][RESULTS])
+    assert first[0].cfg.provenance == second[0].cfg.provenance
+
+
+@pytest.mark.parametrize("stop_at", [1, 3, 4])
+def test_an_interrupted_run_ends_with_the_same_bits(tmp_path, monkeypatch, stop_at):
+    monkeypatch.setattr(resume, "_SECONDS_BETWEEN_SAVES", 0)
+    model, steps = small_model(dropout=0.1), []
+
+    def interrupt_once(_, hook):
+        if model.training:
+            steps.append(int(hook.run.step))
+            if len(steps) == stop_at + 1:
+                raise KeyboardInterrupt
+
+    model.add_hook("hook_embed", interrupt_once)
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, model)
+    assert_same(run(tmp_path, model), run(None))
+    assert steps == [*range(stop_at + 1), *range(stop_at // 2 * 2, 6)]
+
+
+def test_a_finished_run_is_loaded_and_not_repeated(tmp_path):
+    model, history = run(tmp_path)
+    for again in (small_model(dropout=0.1), model):
+        again.add_hook("hook_embed", lambda *_: pytest.fail("a finished run took a step"))
+        assert run(tmp_path, again)[1].equals(history)
+        assert_same((again, history), run(None))
+
+
+def test_a_checkpoint_of_another_run_is_refused(tmp_path):
+    run(tmp_path)
+    before = (tmp_path / "training.safetensors").read_bytes()
+    for name, changes in [
+        ("epochs", {"epochs": 4}),
+        ("muon_lr", {"muon_lr": 0.01}),
+        ("images", {"images": noise_images(32, seed=9)}),
+        ("eval_images", {"eval_images": None}),
+        ("interventions", {"interventions": vi.PermuteTokens(seed=1)}),
+        ("pos_encoding", {"model": small_model("rope", dropout=0.1)}),
+        ("initial weights", {"model": small_model(seed=1, dropout=0.1)}),
+    ]:
+        with pytest.raises(ValueError, match=f"another run: it has {name} = "):
+            run(tmp_path, **changes)
+    assert (tmp_path / "training.safetensors").read_bytes() == before
+
+
+def test_settings_that_print_alike_are_told_apart():
+    order = list(range(64))
+    one, other = (vi.PermuteTokens(permutation=p) for p in (order, [*order[:62], 63, 62]))
+    assert repr(one) == repr(other)
+    assert resume.digest(one) != resume.digest(other)
+
+
+def test_a_truncated_checkpoint_is_named(tmp_path):
+    run(tmp_path)
+    state = tmp_path / "training.safetensors"
+    state.write_bytes(state.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"training\.safetensors is truncated"):
+        run(tmp_path)
+
+
+def test_a_crash_between_the_two_files_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(resume, "_SECONDS_BETWEEN_SAVES", 0)
+    real, renamed = Path.replace, []
+
+    def fail_once(path, target):
+        renamed.append(target)
+        if len(renamed) == 4:
+            raise OSError(28, "No space left on device")
+        return real(path, target)
+
+    monkeypatch.setattr(Path, "replace", fail_once)
+    with pytest.raises(OSError, match="No space left"):
+        run(tmp_path)
+    assert len(storage.read_tensors(tmp_path / "training.safetensors")["history"]) == 1
+    assert_same(run(tmp_path), run(None))
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    hold = "import filelock, sys\nwith filelock.FileLock(sys.argv[1]): print(flush=True); input()"
+    command = [sys.executable, "-c", hold, str(tmp_path / ".lock")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        with pytest.raises(OSError, match="Another process"):
+            run(tmp_path)
+        other.communicate(b"\n")
