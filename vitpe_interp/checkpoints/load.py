@@ -98,5 +98,5 @@ def _loading(source: str) -> Iterator[None]:
         raise ValueError(f"Cannot load {source}. {error}") from error
     except (KeyError, TypeError) as error:
         raise ValueError(
-            f"Cannot load {source}. Its config lacks a setting, or has one of the wrong type: {error}"
+            f"Cannot load {source}. A setting is missing or of the wrong type: {error}"
         ) from error

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ def skeleton(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> nn.Mod
 
     given = {**config.get("pretrained_cfg", config), **config}  # early files are flat
     given.setdefault("label_names", given.get("labels"))
-    known = {key: given[key] for key in PretrainedCfg().to_dict() if key in given}
+    known = {spec.name: given[spec.name] for spec in fields(PretrainedCfg) if spec.name in given}
     arguments = dict(config.get("model_args") or {})
     pool = config.get("global_pool")
     if "fc_norm.weight" in tensors and pool:

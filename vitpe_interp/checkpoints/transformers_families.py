@@ -83,6 +83,7 @@ _DINOV3 = replace(
     out="attention.o_proj",
     up=("mlp.up_proj",),
     down="mlp.down_proj",
+    ln_final="norm",
 )
 
 _BEIT = replace(
