@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self, final
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, final
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,9 @@ from vitpe_interp.distributed import is_main
 from vitpe_interp.errors import require_choice
 from vitpe_interp.metrics.base import Array, Row
 from vitpe_interp.metrics.probes.fitted import FittedProbe
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 COLUMNS = {
     **dict.fromkeys(("condition", "metric", "variant", "site"), "str"),
@@ -177,6 +180,18 @@ class Result:
             return cls(_table(content["table"]), arrays, content["about"])
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} does not hold a whole result: {error}") from error
+
+    def plot(self) -> "Figure":
+        """One figure of everything measured. `vi.plot` has each kind of panel by itself."""
+        from vitpe_interp.viz.overview import overview
+
+        return overview(self)
+
+    def _repr_html_(self) -> str:
+        from vitpe_interp.viz.overview import summary
+        from vitpe_interp.viz.page import render_table
+
+        return render_table(summary(self.table), f"{self!r}. See .table and .plot() for all of it.")
 
     def __repr__(self) -> str:
         conditions, metrics = (", ".join(self.table[c].unique()) for c in ("condition", "metric"))

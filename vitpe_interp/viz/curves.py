@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from vitpe_interp.viz.style import AS_TEXT, GREY, PANEL, add_legend, looks, one_axes, tidy
+from vitpe_interp.viz.style import AS_TEXT, GREY, PANEL, Look, add_legend, looks, one_axes, tidy
 from vitpe_interp.viz.tables import (
     has,
     metric_label,
@@ -20,6 +20,10 @@ from vitpe_interp.viz.tables import (
 )
 
 _CHANCE: dict[str, Any] = {"color": GREY, "linestyle": ":", "linewidth": 1.3, "zorder": 1.5}
+_ABOVE: dict[str, Any] = {
+    **{"xytext": (0, 6), "textcoords": "offset points", "ha": "center", "fontsize": "small"},
+    "bbox": {"facecolor": "white", "linewidth": 0, "pad": 0.5},
+}
 
 
 def curves(
@@ -56,8 +60,9 @@ def curves(
     rows, label = rows[rows["layer"].notna()], metric_label(metric)
     if has(rows, "head") and rows["head"].notna().all():
         require_one_row_each(rows, [by, "layer", "head"])
-        groups = rows.groupby([by, "layer"], sort=False, dropna=False)["value"]
-        rows = groups.agg(lambda values: values.mean(skipna=False)).reset_index()
+        numbers = [column for column in ("value", "chance") if column in rows]
+        groups = rows.groupby([by, "layer"], sort=False, dropna=False)[numbers]
+        rows = groups.agg(pd.Series.mean, skipna=False).reset_index()
         label += "\n(mean of heads)"
     elif has(rows, "head"):
         rows = rows[rows["head"].isna()]
@@ -75,7 +80,9 @@ def curves(
         elif has(line, "low"):
             ax.fill_between(layers, low, high, color=look[name].color, alpha=0.18, linewidth=0)
     entries = {name: entries[name] for name in names_in(rows, by)}
-    entries |= _draw_chance(ax, rows, by)
+    if has(rows, "chance"):
+        _draw_chance(ax, rows, by, look)
+        entries["chance"] = Line2D([], [], **_CHANCE)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     sites = rows["site"].dropna().unique() if "site" in rows else []
     tidy(ax, f"Layer ({sites[0]})" if len(sites) == 1 else "Layer", label)
@@ -110,12 +117,11 @@ def intervals(
         ax.hlines(y, low, high, color=colour, linewidth=2)
         ax.plot(value, y, color=colour, marker=look[name].marker, linestyle="", label=name)
         if np.isfinite(value):
-            above: dict[str, Any] = {"xytext": (0, 5), "textcoords": "offset points"}
-            ax.annotate(f"{value:.3f}", (value, y), ha="center", fontsize="small", **above)
+            ax.annotate(f"{value:z.3f}", (value, y), **_ABOVE)
     if has(rows, "chance"):
         places = np.arange(len(names))
         marks = ax.vlines(_numbers(rows, "chance"), places - 0.5, places + 0.5, **_CHANCE)
-        add_legend(ax, {"chance": marks})
+        add_legend(ax, {"chance": marks}, loc="lower right", bbox_to_anchor=(1, 1), borderpad=0)
     ax.set_yticks(range(len(names)), names, **AS_TEXT)
     ax.set_ylim(len(names) - 0.5, -0.7)
     ax.margins(x=0.1)
@@ -137,19 +143,15 @@ def _numbers(rows: pd.DataFrame, column: str) -> np.ndarray:
     return rows[column].to_numpy(dtype=float, na_value=np.nan)
 
 
-def _draw_chance(ax: Axes, rows: pd.DataFrame, by: str) -> dict[str, Line2D]:
-    """One line for each distinct level of chance: conditions may differ in their grid."""
-    if not has(rows, "chance"):
-        return {}
-    lines = (line.sort_values("layer") for _, line in rows.groupby(by, sort=False, dropna=False))
-    levels = {_numbers(line, "chance").tobytes(): line for line in lines}
-    for line in levels.values():
-        chance = _numbers(line, "chance")
-        if np.ptp(chance) == 0:
-            drawn = ax.axhline(chance[0], label="chance", **_CHANCE)
-        else:
-            (drawn,) = ax.plot(_numbers(line, "layer"), chance, label="chance", **_CHANCE)
-    return {"chance": drawn}
+def _draw_chance(ax: Axes, rows: pd.DataFrame, by: str, look: dict[str, Look]) -> None:
+    """One grey line where the conditions share their chance level, and else one in each colour."""
+    levels = np.unique(_numbers(rows, "chance"))
+    if len(levels) == 1:
+        ax.axhline(levels[0], label="chance", **_CHANCE)
+        return
+    for name, line in rows.sort_values("layer").groupby(by, dropna=False):
+        style = {**_CHANCE, "color": look[str(name)].color}
+        ax.plot(_numbers(line, "layer"), _numbers(line, "chance"), label="chance", **style)
 
 
 def _say_if_empty(ax: Axes, rows: pd.DataFrame) -> None:

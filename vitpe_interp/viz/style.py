@@ -15,6 +15,7 @@ from matplotlib.legend import Legend
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 PANEL = (4.2, 3.0)  # inches
+_SMALL_MAP = 2.0
 GREY = "#767676"
 
 # Okabe and Ito's colours without the yellow, then three of Paul Tol's.
@@ -99,11 +100,11 @@ def one_axes(ax: Axes | None, size: tuple[float, float] = PANEL) -> Axes:
     return new_figure(*size).add_subplot(axes_class=_ShownAxes) if ax is None else ax
 
 
-def many_axes(ax: Any, shape: tuple[int, int], side: float = 1.7) -> np.ndarray:
+def many_axes(ax: Any, shape: tuple[int, int]) -> np.ndarray:
     """The caller's axes in this shape, or new ones with room for a colour bar."""
     rows, columns = shape
     if ax is None:
-        figure = new_figure(side * columns + 1.5, side * rows + 0.8)
+        figure = new_figure(_SMALL_MAP * columns + 1.5, _SMALL_MAP * rows + 0.6)
         return np.asarray(figure.subplots(rows, columns, squeeze=False))
     given = np.asarray(ax, dtype=object)
     if given.size != rows * columns:

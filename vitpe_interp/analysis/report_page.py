@@ -1,0 +1,125 @@
+"""The report's page: which figures it shows, and how to read them."""
+
+from collections.abc import Iterator, Mapping
+
+import pandas as pd
+
+from vitpe_interp.analysis.report_text import findings, headline_table, peak, rows_of
+from vitpe_interp.analysis.result import Result
+from vitpe_interp.viz.curves import curves, intervals
+from vitpe_interp.viz.embedding import positional_spectrum
+from vitpe_interp.viz.heatmaps import head_grid
+from vitpe_interp.viz.page import Section, render_page
+from vitpe_interp.viz.probes import probe_map, probe_predictions
+from vitpe_interp.viz.similarity import similarity_matrices
+from vitpe_interp.viz.style import one_axes
+
+_N_HEADS_LISTED = 5
+_CONDITIONS = {
+    "intact": "Intact is the model as it is.",
+    "permuted": "Permuted shuffles each image's patches while position stays with the slot.",
+    "no PE": "No PE sets the position encoding to zero; a causal mask, if there is one, stays.",
+}
+
+
+def report_page(result: Result, model_name: str | None, left_out: Mapping[str, str]) -> str:
+    """report.html for the result of `report`."""
+    about = result.about
+    facts = {
+        "Model": about["model"],
+        "Images": f"{about['n_images']:,} from {about['images']}",
+        "Seed": about["seed"],
+    }
+    title = f"Position in {model_name or 'a Vision Transformer'}"
+    return render_page(title, list(_sections(result, left_out)), facts)
+
+
+def _sections(result: Result, left_out: Mapping[str, str]) -> Iterator[Section]:
+    table = result.table
+    yield Section(
+        "Findings",
+        findings(result),
+        tables=[headline_table(table)],
+        note=" ".join(_CONDITIONS[name] for name in result.about["conditions"])
+        + " Layer 0 is the input of the first block. Ranges and bands are 95% intervals over "
+        "images, and take the images to be independent, which crops of one photo are not. "
+        "table.csv holds every number.",
+    )
+    if left_out:
+        yield Section("Left out", [f"{name}: {reason}" for name, reason in left_out.items()])
+    if peak(table, "accuracy", "intact") is not None:
+        yield Section(
+            "Accuracy",
+            figures=[intervals(table, metric) for metric in ("accuracy", "fragility")],
+            note="Fragility is the share of the intact accuracy that is lost.",
+        )
+    geometry = ("ssdc", "ssdc_reliability", "effective_rank", "mean_cosine")
+    yield Section(
+        "Geometry across depth",
+        figures=[curves(table, metric, ax=one_axes(None, (3.05, 2.8))) for metric in geometry],
+        note="SSDC is the rank correlation between two patches' mean cosine and their closeness on "
+        "the grid. Its reliability is how well the even and the odd images agree on those cosines. "
+        "Effective rank counts the directions that an image's patch tokens span.",
+    )
+    yield Section(
+        "Similarity between patches",
+        figures=[similarity_matrices(result)],
+        note="Patches are in raster order, so stripes beside the diagonal are neighbouring rows.",
+    )
+    yield from _probes(result)
+    yield from _variance(result)
+    yield from _heads(table)
+    if result.skipped:
+        files = pd.DataFrame({"File": result.skipped})
+        yield Section("Unreadable files that were skipped", tables=[files])
+
+
+def _probes(result: Result) -> Iterator[Section]:
+    errors = rows_of(result.table, "probe_distance", "permuted")
+    if errors.empty:
+        return
+    # A perfect probe and a blind one both have featureless errors.
+    halfway = errors.iloc[int((errors["value"] - errors["chance"] / 2).abs().argmin())]
+    lines = [curves(result, name) for name in ("probe_r2", "probe_accuracy", "probe_distance")]
+    layer = int(halfway.layer)
+    predictions = [probe_predictions(result, "permuted", layer, axis=a) for a in ("row", "column")]
+    yield Section(
+        "Position probes",
+        figures=[*lines, *predictions, probe_map(result, "permuted", layer)],
+        note=f"A linear probe reads a token's cell, and is scored on images that it was not fitted "
+        f"on ({halfway.n_images:,} of them). Photos leak position (the sky is up), so the permuted "
+        "run is the test of position that comes from the model. The last three figures show the "
+        "layer whose error is nearest to half of chance, and their band holds 95% of predictions.",
+    )
+
+
+def _variance(result: Result) -> Iterator[Section]:
+    if (best := peak(result.table, "pos_variance", "permuted")) is None:
+        return
+    lines = [curves(result, metric) for metric in ("pos_variance", "pos_rank")]
+    yield Section(
+        "The positional component",
+        figures=[*lines, positional_spectrum(result, "permuted", int(best.layer))],
+        note="The positional component is what a slot's token has in common over all images. The "
+        "spectrum is that of the layer where it is largest under permutation.",
+    )
+
+
+def _heads(table: pd.DataFrame) -> Iterator[Section]:
+    scores = rows_of(table, "positional_score", "permuted")
+    if scores.empty:
+        return
+    distances = rows_of(table, "attention_distance", "intact")[["layer", "head", "value"]]
+    top = scores.nlargest(_N_HEADS_LISTED, "value")[["layer", "head", "value", "low", "high"]]
+    listed = top.merge(distances, "left", ["layer", "head"])
+    names = ["Layer", "Head", "Positional score", "Low", "High", "Attention distance (patches)"]
+    yield Section(
+        "Attention heads",
+        figures=[
+            head_grid(table, "positional_score", "permuted"),
+            head_grid(table, "attention_distance", "intact"),
+        ],
+        tables=[listed.set_axis(names, axis=1)],
+        note="The positional score is how much of a head's attention stays on the same slots when "
+        "the patches are permuted. The table lists the heads where it is highest.",
+    )

@@ -1,0 +1,58 @@
+"""`vitpe-interp report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+_Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
+
+
+def report(
+    model: str | None = None,
+    /,
+    *,
+    images: str | None = None,
+    out: Path = Path("report"),
+    split: str | None = None,
+    limit: int | None = None,
+    batch_size: int | None = None,
+    device: str | None = None,
+    fast: _Flag = False,
+    skip_unreadable: _Flag = False,
+    seed: int = 0,
+) -> None:
+    """Measure how a model uses position, and write report.html and table.csv.
+
+    Args:
+        model: A hub id, a folder, or a model that ships with the package. By default, ViT-Tiny
+            from timm.
+        images: A file, a folder, class folders, Parquet, or a named data set. By default, crops of
+            a few built-in photos.
+        out: The folder to write.
+        split: Which split of the images, such as test.
+        limit: Take a seeded sample of at most this many images.
+        batch_size: By default, one that suits the model and device.
+        device: Such as cuda. By default, the CPU.
+        fast: Run the blocks in half precision, and compile them on a GPU.
+        skip_unreadable: Leave out files that cannot be decoded, and list them.
+        seed: Fixes the sample, the permutations, and the split of the images for probes.
+    """
+    from vitpe_interp.analysis import report as analysis
+    from vitpe_interp.data.load import load_images
+    from vitpe_interp.distributed import is_main
+
+    if seed < 0:
+        raise ValueError(f"--seed must be 0 or more, not {seed}.")
+    written = analysis.report(
+        analysis.DEFAULT_MODEL if model is None else model,
+        load_images(images, split=split, limit=limit, seed=seed),
+        out,
+        device=device,
+        fast=fast,
+        batch_size=batch_size,
+        seed=seed,
+        skip_unreadable=skip_unreadable,
+    )
+    if is_main():
+        print(written)

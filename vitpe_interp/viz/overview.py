@@ -1,0 +1,136 @@
+"""Everything in a result at a glance: as one figure, and as a short table."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from vitpe_interp.viz.arrays import spread
+from vitpe_interp.viz.curves import curves, intervals
+from vitpe_interp.viz.embedding import positional_spectrum
+from vitpe_interp.viz.heatmaps import head_grid, small_maps_shape
+from vitpe_interp.viz.offsets import attention_by_offset
+from vitpe_interp.viz.probes import probe_map, probe_predictions
+from vitpe_interp.viz.similarity import N_LAYERS_SHOWN, similarity_matrices
+from vitpe_interp.viz.style import AS_TEXT, PANEL, new_figure
+from vitpe_interp.viz.tables import has
+
+_COLUMNS = 3
+_N_LAYERS_LISTED = 4
+_MAP_HEIGHT = 1.9  # inches
+_PANELS_OF_ARRAYS: dict[str, Callable[..., Axes]] = {
+    "probe_predicted": probe_predictions,
+    "probe_error_map": probe_map,
+    "pos_spectrum": positional_spectrum,
+}
+
+
+class _Panel(NamedTuple):
+    draw: Callable[..., Axes]
+    title: str
+
+
+class _Block(NamedTuple):
+    draw: Callable[..., Figure]
+    title: str
+    shape: tuple[int, int]
+
+
+def overview(result: Any) -> Figure:
+    """A panel for each metric of a `Result`, then its arrays, most of them at the middle layer."""
+    panels, blocks = [*_table_panels(result.table), *_array_panels(result)], list(_blocks(result))
+    if not (panels or blocks):
+        raise ValueError("The result holds nothing that can be drawn.")
+    columns = _COLUMNS if blocks else min(_COLUMNS, len(panels))
+    rows = [panels[first : first + columns] for first in range(0, len(panels), columns)]
+    heights = [PANEL[1]] * len(rows) + [_MAP_HEIGHT * block.shape[0] + 0.7 for block in blocks]
+    figure = new_figure(PANEL[0] * columns, sum(heights))
+    places = figure.add_gridspec(len(heights), columns, height_ratios=heights)
+    for index, panel in enumerate(panels):
+        ax = panel.draw(ax=figure.add_subfigure(places[divmod(index, columns)]).add_subplot())
+        title = ", ".join(filter(None, [ax.get_title(), panel.title]))
+        ax.set_title(title, fontsize="medium", **AS_TEXT)
+    for index, block in enumerate(blocks, len(rows)):
+        part = figure.add_subfigure(places[index, :])
+        block.draw(ax=part.subplots(*block.shape, squeeze=False))
+        part.suptitle(block.title, fontsize="medium", **AS_TEXT)
+    return figure
+
+
+def _groups(table: pd.DataFrame) -> Iterator[tuple[str, dict[str, Any], pd.DataFrame]]:
+    """The rows of each metric, site and variant."""
+    for _, rows in table.groupby(["metric", "site", "variant"], sort=False, dropna=False):
+        first = rows.iloc[0]
+        where = {c: None if pd.isna(first[c]) else first[c] for c in ("site", "variant")}
+        yield first["metric"], where, rows
+
+
+def _table_panels(table: pd.DataFrame) -> Iterator[_Panel]:
+    for metric, where, rows in _groups(table):
+        title = where["variant"] or ""
+        if not has(rows, "head"):
+            draw = curves if has(rows, "layer") else intervals
+            # The whole table goes in, so that each condition keeps its look in every panel.
+            yield _Panel(partial(draw, table, metric, **where), title)
+            continue
+        yield _Panel(partial(curves, table, metric, **where), title)
+        for condition in rows.loc[rows["value"].notna(), "condition"].unique():
+            yield _Panel(partial(head_grid, rows, metric, condition), title)
+
+
+def _layers_by_source(
+    result: Any, name: str
+) -> dict[tuple[str, str | None, str | None], list[int]]:
+    """The layers of an array, for each (condition, site, variant)."""
+    found: dict[tuple[str, str | None, str | None], list[int]] = {}
+    for key in result.arrays:
+        if key.name == name:
+            found.setdefault((key.condition, key.site, key.variant), []).append(key.layer)
+    return found
+
+
+def _array_panels(result: Any) -> Iterator[_Panel]:
+    for name, draw in _PANELS_OF_ARRAYS.items():
+        for (condition, site, variant), layers in _layers_by_source(result, name).items():
+            layer = layers[len(layers) // 2]
+            panel = partial(draw, result, condition, layer, site=site, variant=variant)
+            yield _Panel(panel, ", ".join(filter(None, [site, variant])))
+
+
+def _blocks(result: Any) -> Iterator[_Block]:
+    found = _layers_by_source(result, "similarity")
+    for (site, variant), layers in {key[1:]: layers for key, layers in found.items()}.items():
+        draw = partial(similarity_matrices, result, site=site, variant=variant)
+        shape = (sum(key[1:] == (site, variant) for key in found), min(len(layers), N_LAYERS_SHOWN))
+        yield _Block(draw, ", ".join(filter(None, ["Similarity", site, variant])), shape)
+    for (condition, _, variant), layers in _layers_by_source(result, "attention_by_offset").items():
+        layer = layers[len(layers) // 2]
+        n_heads = len(result.array("attention_by_offset", condition, layer, variant=variant))
+        draw = partial(attention_by_offset, result, condition, layer, variant=variant)
+        title = ", ".join(filter(None, ["Attention by offset", condition, variant]))
+        yield _Block(draw, title, small_maps_shape(n_heads))
+
+
+def summary(table: pd.DataFrame) -> pd.DataFrame:
+    """One row for each metric and condition, with its values at a few evenly spaced layers.
+
+    Heads are averaged. A metric that has no layers goes under `value`.
+    """
+    measured = (sorted(rows["layer"].dropna().unique()) for _, _, rows in _groups(table))
+    layers = sorted({layer for own in measured for layer in spread(own, _N_LAYERS_LISTED)})
+    lines = []
+    for metric, where, rows in _groups(table):
+        for condition, own in rows.groupby("condition", sort=False):
+            values = {f"layer {i}": own.loc[own["layer"].isin([i]), "value"] for i in layers}
+            values["value"] = own.loc[own["layer"].isna(), "value"]
+            means = {name: cells.mean(skipna=False) for name, cells in values.items()}
+            chance = own["chance"].iloc[0] if own["chance"].nunique() == 1 else np.nan
+            name = f"{metric} (mean of heads)" if has(own, "head") else metric
+            lines.append(
+                {"metric": name, **where, "condition": condition, **means, "chance": chance}
+            )
+    return pd.DataFrame(lines).dropna(axis=1, how="all")
