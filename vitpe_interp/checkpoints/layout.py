@@ -165,7 +165,7 @@ def _block(cfg: HookedViTConfig, layout: Layout, stored: Stored, prefix: str) ->
 
 
 def _readout(cfg: HookedViTConfig, layout: Layout, stored: Stored) -> Weights:
-    weights = {}
+    weights: Weights = {}
     if cfg.ln_final:
         weights |= _module("ln_final", stored.affine([layout.ln_final], cfg.d_model))
     width = cfg.d_model * (2 if cfg.pooling == "class_and_mean" else 1)
