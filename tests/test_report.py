@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 import vitpe_interp as vi
+from tests.checkpoints.oracles import timm_model, transformers_model
 from tests.helpers import SCHEMES, noise_images, small_model
 from vitpe_interp import storage
 from vitpe_interp.analysis import report as report_module
@@ -48,6 +49,27 @@ def test_every_scheme(scheme, tmp_path, unpainted):
     has_position = scheme != "none"
     assert ("no PE" in set(report.result.table.condition)) == has_position
     assert ("the model has no position encoding" in text_of(report)) != has_position
+
+
+@pytest.mark.parametrize(
+    ("build", "name", "options"),
+    [
+        (transformers_model, "ViTForImageClassification", {"num_labels": 5}),
+        (transformers_model, "DeiTForImageClassificationWithTeacher", {}),
+        (transformers_model, "Dinov2WithRegistersModel", {"use_swiglu_ffn": True}),
+        (transformers_model, "DINOv3ViTModel", {"num_register_tokens": 4}),
+        (transformers_model, "BeitForImageClassification", {"use_relative_position_bias": True}),
+        (transformers_model, "CLIPVisionModelWithProjection", {"projection_dim": 5}),
+        (timm_model, "vit_small_patch16_rope_mixed_ape_224", {}),
+        (timm_model, "vit_small_patch16_dinov3", {"num_classes": 0}),
+    ],
+)
+def test_every_family(build, name, options, tmp_path, unpainted):
+    model = vi.HookedViT.from_model(build(name, **options))
+    report = vi.report(model, noise_images(6), tmp_path)
+    assert list(report.result.about["conditions"]) == ["intact", "permuted", "no PE"]
+    classifies = name == "ViTForImageClassification" or "rope" in name
+    assert list(report.left_out) == ([] if classifies else ["Accuracy"])
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,8 @@ def table_similarity(source: Any, *, ax: Axes | None = None) -> Axes:
     for axis, cells, rule in zip(
         (ax.yaxis, ax.xaxis), shown, (ax.axhline, ax.axvline), strict=True
     ):
-        axis.set_ticks(range(len(cells)), [str(cell) for cell in cells], fontsize="small")
+        places = range(0, len(cells), 1 if len(cells) <= _MAX_TILES // 2 else 2)
+        axis.set_ticks(places, [str(cells[place]) for place in places])
         for edge in range(1, len(cells)):
             rule(edge - 0.5, color="#333333" if signed else "white", linewidth=0.8)
     ax.set(xlabel="Column of the cell", ylabel="Row of the cell")
