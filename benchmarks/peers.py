@@ -4,6 +4,7 @@ import torch
 
 VIT_B = "google/vit-base-patch16-224"
 VIT_TINY = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+MODELS = {"ViT-Tiny": VIT_TINY, "ViT-B/16": VIT_B}
 
 
 def load_transformers(name=VIT_B, attention="sdpa"):
@@ -38,4 +39,4 @@ def nnsight_everything(model, x):
     """Every module's output. It needs eager attention, whose output includes the pattern."""
     with model.trace(x) as tracer:
         cache = tracer.cache().save()
-    return cache
+    return cache  # noqa: RET504  (nnsight runs the block's body by itself, and cannot return)

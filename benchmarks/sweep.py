@@ -1,10 +1,6 @@
-"""A head sweep of ViT-B/16 beside a TransformerLens loop: `python -m benchmarks.sweep`.
+"""A head sweep beside a TransformerLens loop."""
 
-Each head's `z` is patched from photos into the same photos with their patches shuffled.
-"""
-
-import argparse
-import time
+from functools import partial
 
 import einops
 import numpy as np
@@ -13,6 +9,7 @@ from scipy import stats
 
 import vitpe_interp as vi
 from benchmarks.peers import VIT_B, load_transformer_lens
+from benchmarks.timing import duration, header, row, seconds
 
 
 def shuffled_patches(x, size):
@@ -40,50 +37,26 @@ def transformer_lens_loop(model, clean, shuffled, layers, heads):
     return np.array(scores)
 
 
-def timed(function, *args):
-    start = time.perf_counter()
-    return function(*args), time.perf_counter() - start
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", default="sample", help="anything that load_images takes")
-    parser.add_argument("--n-images", type=int, default=2)
-    parser.add_argument("--layers", type=int, nargs="+", default=list(range(12)))
-    parser.add_argument("--heads", type=int, nargs="+", default=list(range(12)))
-    args = parser.parse_args()
-
+def head_sweep(images, device):
+    """Each of ViT-B/16's 144 heads, from two photos into the same with shuffled patches. CPU."""
     model, peer = vi.HookedViT.from_pretrained(VIT_B), load_transformer_lens()
-    clean = model.preprocess(vi.load_images(args.images).sample(args.n_images))
+    clean = model.preprocess(images.sample(2))
     shuffled = shuffled_patches(clean, model.cfg.patch_size)
 
-    def ours(method):
-        def sweep(layers, heads):
-            options = {"layers": layers, "heads": heads, "method": method, "progress": False}
-            found = vi.patching_sweep(model, shuffled, source_images=clean, **options)
-            return found.table.score.to_numpy()
-
-        return sweep
+    def ours(method, layers, heads):
+        options = {"layers": layers, "heads": heads, "method": method, "progress": False}
+        return vi.patching_sweep(model, shuffled, source_images=clean, **options).table.score
 
     sweeps = {
-        "TransformerLens": lambda *cells: transformer_lens_loop(peer, clean, shuffled, *cells),
-        "exact": ours("exact"),
-        "attribution": ours("attribution"),
+        "TransformerLens": partial(transformer_lens_loop, peer, clean, shuffled),
+        "exact": partial(ours, "exact"),
+        "attribution": partial(ours, "attribution"),
     }
-    layers, heads = sorted(set(args.layers)), sorted(set(args.heads))
-    scores, seconds = {}, {}
-    print(f"{len(layers) * len(heads)} heads, {len(clean)} images, fp32, CPU", end=", ")
-    print(f"threads: {torch.get_num_threads()}")
+    scores, times = [], []
+    header("Sweep", "Time", "Ratio", "Largest difference", "Rank correlation")
     for name, sweep in sweeps.items():
-        sweep(layers[:1], heads[:1])  # warm up
-        scores[name], seconds[name] = timed(sweep, layers, heads)
-        speedup = seconds["TransformerLens"] / seconds[name]
-        print(f"{name:16} {seconds[name]:8.2f} s {speedup:7.1f}×", flush=True)
-    error = np.abs(scores["exact"] - scores["TransformerLens"]).max()
-    print(f"Largest difference of exact from TransformerLens: {error:.1e}")
-    correlation = stats.spearmanr(scores["attribution"], scores["exact"]).statistic
-    print(f"Spearman correlation of attribution with exact: {correlation:.3f}")
-
-
-if __name__ == "__main__":
-    main()
+        sweep([0], [0])  # warm up
+        times.append(seconds(lambda sweep=sweep: scores.append(sweep(range(12), range(12)))))
+        difference = np.abs(scores[-1] - scores[0]).max()
+        agreement = (f"{difference:.1e}", f"{stats.spearmanr(scores[-1], scores[0]).statistic:.3f}")
+        row(name, duration(times[-1]), f"{times[0] / times[-1]:.1f}×", *agreement)

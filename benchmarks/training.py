@@ -1,13 +1,5 @@
-"""Images a second of `vi.train`, beside a plain eager fp32 AdamW loop on a stock PyTorch ViT.
+"""`vi.train` beside a plain eager fp32 AdamW loop on a stock PyTorch ViT."""
 
-    python benchmarks/training.py [--device cuda] [--batch-size 512] [--schemes learned rope]
-
-Both train the 0.8M-parameter model at one batch size on random pixels that are already on the
-device. `vi.train` also augments them; the plain loop does not. The first epoch of each is left out,
-and the rest give a median.
-"""
-
-import argparse
 import statistics
 import time
 
@@ -17,9 +9,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import vitpe_interp as vi
-from vitpe_interp.training.loop import hardware
+from benchmarks.timing import header, row
 
-EPOCHS = 4
+EPOCHS = 4  # the first is left out, and the rest give a median
 
 
 class PlainViT(nn.Module):
@@ -58,29 +50,20 @@ def plain_speed(pixels, labels, batch_size, device):
     return statistics.median(speeds[1:])
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--batch-size", type=int, default=vi.Recipe.batch_size)
-    parser.add_argument("--schemes", nargs="+", default=["learned"])
-    args = parser.parse_args()
-
-    n_images = 51_200 if args.device.type == "cuda" else 1_536
+def training(images, device):
+    """The 0.8M model on random pixels at batch 512. Only `vi.train` augments them."""
+    n_images, batch_size = 1_536 if device == "cpu" else 51_200, vi.Recipe.batch_size
     rng = np.random.default_rng(0)
     pixels = rng.integers(0, 256, (n_images, 32, 32, 3), dtype=np.uint8)
     labels = rng.integers(0, 10, n_images)
-    images = vi.load_images(pixels, labels=labels)
+    noise = vi.load_images(pixels, labels=labels)
 
-    print(f"{hardware(args.device)}; torch {torch.__version__}; batch {args.batch_size}")
-    plain = plain_speed(pixels, labels, args.batch_size, args.device)
-    print(f"{'plain fp32 AdamW, learned':<32}{plain:>9,.0f} img/s")
-    for scheme in args.schemes:
-        model = vi.new_model(vi.HookedViTConfig(pos_encoding=scheme)).to(args.device)
-        history = vi.train(model, images, epochs=EPOCHS, batch_size=args.batch_size, progress=False)
+    header("Training", "img/s", "Ratio")
+    plain = plain_speed(pixels, labels, batch_size, device)
+    row("Plain fp32 AdamW loop, learned", f"{plain:,.0f}", "")
+    for scheme in ("learned", "rope", "relative", "alibi"):
+        model = vi.new_model(vi.HookedViTConfig(pos_encoding=scheme)).to(device)
+        history = vi.train(model, noise, epochs=EPOCHS, batch_size=batch_size, progress=False)
         speed = history["images_per_second"][1:].median()
-        name = f"vi.train {model.cfg.provenance['recipe']['precision']}, {scheme}"
-        print(f"{name:<32}{speed:>9,.0f} img/s {speed / plain:6.2f}×")
-
-
-if __name__ == "__main__":
-    main()
+        title = f"`vi.train` in {model.cfg.provenance['recipe']['precision']}, {scheme}"
+        row(title, f"{speed:,.0f}", f"{speed / plain:.2f}×")
