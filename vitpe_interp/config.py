@@ -34,6 +34,7 @@ class Preprocessing:
 
     Attributes:
         resize: One number is the short side, keeping the aspect; a pair is (height, width).
+        cover: With a pair, keep the aspect and cover that size, instead of stretching to it.
         crop: (height, width) of the centre crop, if there is one.
         interpolation: Pillow's filter for the resize.
         crop_offset: How half of an odd margin is rounded: transformers floors, timm rounds.
@@ -42,6 +43,7 @@ class Preprocessing:
     """
 
     resize: Size
+    cover: bool = False
     crop: Sequence[int] | None = None
     interpolation: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] = (
         "bicubic"
@@ -91,8 +93,7 @@ class HookedViTConfig:
         gated_mlp: Multiply the activation by a second projection (SwiGLU, with `silu`).
         layer_scale: Whether attention and MLP outputs have a learned gain a channel.
         dropout: Applied to the embedding and to what blocks write, in training only.
-        preprocessing: By default, resize to `image_size` (a square one by the short side and a
-            centre crop) and scale to [-1, 1].
+        preprocessing: By default, cover `image_size`, crop the centre and scale to [-1, 1].
         class_names: The name of each logit.
         provenance: Free-form JSON: where the weights came from, or how they were trained.
     """
@@ -189,7 +190,7 @@ class HookedViTConfig:
         """`preprocessing`, or its default."""
         height, width = height_width(self.image_size)
         resize = height if height == width else (height, width)
-        return self.preprocessing or Preprocessing(resize=resize, crop=(height, width))
+        return self.preprocessing or Preprocessing(resize=resize, cover=True, crop=(height, width))
 
     def grid_of(self, height: int, width: int) -> tuple[int, int]:
         """(rows, columns) of patches in an image of this size."""

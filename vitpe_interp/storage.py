@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +29,7 @@ def claim(folder: StrPath) -> Iterator[Path]:
     """Create `folder` and be its only writer until the block ends. Claims nest in one thread."""
     path = Path(folder).expanduser()
     path.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(path.resolve() / ".lock", is_singleton=True)
+    lock = filelock.FileLock(path.resolve() / ".vitpe-interp.lock", is_singleton=True)
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
@@ -39,6 +39,9 @@ def claim(folder: StrPath) -> Iterator[Path]:
     try:
         yield path
     finally:
+        if lock.lock_counter == 1:
+            with suppress(OSError):  # Windows cannot remove an open file
+                Path(lock.lock_file).unlink()
         lock.release()
 
 
@@ -108,4 +111,6 @@ def csv_text(table: "pd.DataFrame") -> str:
         return f"'{cell}" if is_formula else cell
 
     text = table.select_dtypes(exclude=["number", "bool"])
-    return table.assign(**{name: text[name].map(as_text) for name in text}).to_csv(index=False)
+    return table.assign(**{name: text[name].map(as_text) for name in text.columns}).to_csv(
+        index=False
+    )

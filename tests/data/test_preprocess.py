@@ -37,6 +37,14 @@ def test_it_equals_timm(photos, size, crop_pct, crop_mode, resize, interpolation
     assert torch.equal(preprocess(photos, prep), torch.stack([oracle(p) for p in photos]))
 
 
+def test_a_size_that_is_not_square_is_covered_as_timm_does(photos):
+    from timm.data import create_transform
+
+    oracle = create_transform((3, 48, 96), crop_pct=0.8, interpolation="bicubic", **IMAGENET)
+    prep = Preprocessing(resize=(60, 120), cover=True, crop=(48, 96), **IMAGENET)
+    assert torch.equal(preprocess(photos, prep), torch.stack([oracle(p) for p in photos]))
+
+
 @pytest.mark.parametrize(
     ("checkpoint", "prep"),
     [

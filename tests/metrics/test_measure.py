@@ -112,6 +112,14 @@ def test_batch_size_and_training_mode_do_not_matter():
     assert model.training
 
 
+def test_inference_mode_and_open_scopes_are_honoured():
+    ablated = vi.measure(MODEL, IMAGES, conditions={"intact": vi.AblatePE()})
+    with torch.inference_mode(), MODEL.intervene(vi.AblatePE()):
+        scoped = vi.measure(MODEL, IMAGES)
+    pd.testing.assert_frame_equal(scoped.table, ablated.table)
+    assert scoped.about["scopes"] == ["AblatePE()"]
+
+
 def test_huge_activations_in_half_precision_do_not_overflow():
     def outlier(stream, hook):
         stream[:, 5] = 30000

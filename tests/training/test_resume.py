@@ -108,7 +108,7 @@ def test_a_crash_between_the_two_files_loses_nothing(tmp_path, monkeypatch):
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
     hold = "import filelock, sys\nwith filelock.FileLock(sys.argv[1]): print(flush=True); input()"
-    command = [sys.executable, "-c", hold, str(tmp_path / ".lock")]
+    command = [sys.executable, "-c", hold, str(tmp_path / ".vitpe-interp.lock")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         with pytest.raises(OSError, match="Another process"):

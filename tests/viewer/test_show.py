@@ -78,3 +78,10 @@ def test_save(tmp_path):
     assert view.html in (tmp_path / "new" / "view.html").read_text("utf-8")
     with pytest.raises(ValueError, match="is a folder"):
         view.save(tmp_path)
+
+
+def test_edited_pixels_that_were_not_cached_are_not_replaced_by_the_originals():
+    x, blur = pixels(), vi.GaussianBlur(1)
+    cache = small_model().run_with_cache(x, "pattern", interventions=blur)[1]
+    with pytest.raises(ValueError, match="add 'hook_input' to names_filter"):
+        vi.show_attention(cache, x)

@@ -24,6 +24,7 @@ from vitpe_interp.model.vit import HookedViT
 MIN_IMAGES_TO_FIT = 5
 
 
+@torch.inference_mode(False)  # metrics are checked by version counters, which it drops
 @torch.no_grad()
 def measure(
     model: HookedViT,
@@ -102,6 +103,7 @@ def measure(
         "images": images.description,
         "n_images": len(images) - len(skipped),
         "conditions": {name: repr(composed) for name, composed in chosen.items()},
+        "scopes": [repr(scope) for scope in model.scopes.active()],
         "metrics": [repr(metric) for metric in metrics],
         "seed": seed,
         "skipped": skipped,
@@ -118,7 +120,7 @@ def _checked_metrics(metrics: Metric | Sequence[Metric] | None) -> list[Metric]:
     for index, metric in enumerate(listed):
         if not isinstance(metric, Metric):
             raise TypeError(f"Expected a metric such as vi.SSDC(), got {metric!r}.")
-        if any(type(m) is type(metric) and m.labels == metric.labels for m in listed[:index]):  # type: ignore[union-attr]
+        if any(type(m) is type(metric) and m.labels == metric.labels for m in listed[:index]):
             raise ValueError(
                 f"The rows of {metric!r} could not be told from those of an earlier metric. "
                 "Give one of them a variant='name'."

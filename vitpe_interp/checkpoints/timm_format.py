@@ -82,6 +82,7 @@ def _preprocessing(pretrained: Mapping[str, Any], size: tuple[int, int]) -> Prep
     height, width = (math.floor(side / data["crop_pct"]) for side in size)
     return Preprocessing(
         resize=height if data["crop_mode"] == "center" and height == width else (height, width),
+        cover=data["crop_mode"] == "center",
         crop=size,
         interpolation=data["interpolation"],
         mean=tuple(data["mean"]),

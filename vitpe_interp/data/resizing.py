@@ -17,7 +17,9 @@ from vitpe_interp.data.sources import ArraySource, Indices
 
 def _resized(height: int, width: int, prep: Preprocessing) -> tuple[int, int]:
     if isinstance(prep.resize, Sequence):
-        return height_width(prep.resize)
+        wanted = height_width(prep.resize)
+        shrink = min(height / wanted[0], width / wanted[1])
+        return (round(height / shrink), round(width / shrink)) if prep.cover else wanted
     short = min(height, width)
     return prep.resize * height // short, prep.resize * width // short
 

@@ -20,6 +20,10 @@ class Scope:
     bwd_hooks: tuple[tuple[Filter, HookFn], ...] = ()
     is_permanent: bool = False
 
+    def __repr__(self) -> str:
+        hooks = [f"a hook at {names_filter}" for names_filter, _ in self.fwd_hooks + self.bwd_hooks]
+        return " + ".join([*map(repr, self.interventions), *hooks])
+
 
 _visible: ContextVar[tuple[Scope, ...]] = ContextVar("vitpe_interp_scopes", default=())
 

@@ -27,7 +27,7 @@ class Value:
 
     def __repr__(self) -> str:
         shown = []
-        specs = fields(self) if is_dataclass(self) else ()
+        specs: tuple[Any, ...] = fields(self) if is_dataclass(self) else ()
         for spec in sorted(specs, key=lambda spec: bool(spec.kw_only)):
             value = getattr(self, spec.name)
             if spec.repr and not (type(value) is type(spec.default) and value == spec.default):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, final
 
 import numpy as np
 from jaxtyping import Shaped
@@ -129,6 +129,14 @@ class Accumulator(ABC):
     ) -> None:
         self.points, self.sources = points, sources or {}
         self.tally = Tally()
+
+    @final
+    def show(self, seen: Seen) -> None:
+        """`update`, with a check that it left the activation alone."""
+        version = seen.tensor._version
+        self.update(seen)
+        if seen.tensor._version != version:
+            raise ValueError(f"A metric edited {seen.hook.name} in place. It must only read.")
 
     @abstractmethod
     def update(self, seen: Seen) -> None:

@@ -29,6 +29,7 @@ class Activations(Mapping[Any, Tensor]):
         model: The model that ran.
         grid: (rows, columns) of patches in that run.
         permutation: The cell that each slot's content came from: the identity, unless permuted.
+        edited: The points at which a hook or intervention ran, cached or not.
         tokens: The tokens that `pos_slice` kept, or None for all of them.
         has_batch_dim: False after `remove_batch_dim`.
     """
@@ -37,6 +38,7 @@ class Activations(Mapping[Any, Tensor]):
     model: Network
     grid: tuple[int, int]
     permutation: Int[Tensor, "*batch patch"]
+    edited: frozenset[str] = frozenset()
     tokens: Int[Tensor, " kept"] | None = None
     has_batch_dim: bool = True
 

@@ -31,7 +31,7 @@ def onednn_is_faster() -> bool:
         for _ in range(12)
     ]
     default, onednn = map(min, zip(*rounds, strict=True))
-    return default > _MIN_SPEEDUP * onednn
+    return bool(default > _MIN_SPEEDUP * onednn)
 
 
 def linear(

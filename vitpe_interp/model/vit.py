@@ -167,7 +167,8 @@ class HookedViT(Network):
                 score = incl_bwd(out) if callable(incl_bwd) else out.max(-1).values
                 recorder.record_gradients(score.sum())
         grid, origins = call.run.grid, call.run.origins.to(device, copy=True)
-        cache = ActivationCache(recorder.tensors, self, grid, origins)
+        edited = frozenset(name for name, chain in call.chains.items() if chain.edits)
+        cache = ActivationCache(recorder.tensors, self, grid, origins, edited)
         if pos_slice is not None:
             cache.tokens = kept_tokens(pos_slice, self.cfg.n_prefix + grid[0] * grid[1])
         return out.detach(), cache.remove_batch_dim() if remove_batch_dim else cache

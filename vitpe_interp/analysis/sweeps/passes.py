@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from vitpe_interp.analysis.finite import FiniteCheck
 from vitpe_interp.analysis.sweeps.cells import Cell, Part
 from vitpe_interp.analysis.sweeps.scores import SOURCE, OutputMean
 from vitpe_interp.hooks.intervention import Intervention
@@ -69,17 +70,10 @@ class Baseline:
         return Hook(name, axes, run=self.run)
 
     def show(self, accumulator: Accumulator, name: str, tensor: Tensor) -> None:
-        # Masked scores are -inf by design.
-        extreme = tensor.amax() if name.endswith("scores") else tensor.sum(dtype=torch.float32)
-        if not extreme.isfinite():
-            raise ValueError(
-                f"Activations are not finite at {name}, among images {self.batch.ids.tolist()[:8]}."
-                " Check the weights and interventions, and use fp32 in place of half precision."
-            )
-        version = tensor._version
-        accumulator.update(Seen(tensor, self.hook(name), self.batch))
-        if tensor._version != version:
-            raise ValueError(f"A metric edited {name} in place. It must only read.")
+        finite = FiniteCheck(self.batch, "the sweep")
+        finite.add(name, tensor)
+        finite.settle()
+        accumulator.show(Seen(tensor, self.hook(name), self.batch))
 
     def replay(self, accumulator: Accumulator, points: Sequence[str]) -> None:
         """Show `accumulator` what this pass had at `points`, in firing order."""

@@ -29,6 +29,7 @@ from vitpe_interp.model.vit import HookedViT
 _ROUNDING = 1e-5  # of a score from an fp32 pass, relative to its size
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def patching_sweep(
     model: HookedViT,

@@ -16,7 +16,7 @@ class Alibi(PositionScheme, name="alibi"):
         # Filled on the device, since a CUDA graph cannot copy from the host.
         slope = torch.stack([at.gain.new_full((1, 1), value) for value in slopes])
         d_row, d_column = at.offsets()[:, None].unbind(-1)
-        row_gain, column_gain = at.axis_gain[..., None, None]
+        row_gain, column_gain = at.axis_gain[..., None, None].unbind()
         squared = (row_gain * d_row).square() + (column_gain * d_column).square()
         # The floor gives zero distance a gradient of zero, not NaN.
         return -slope * squared.clamp(min=1e-30).sqrt()

@@ -38,7 +38,8 @@ class Relative(PositionScheme, name="relative"):
 
     def _vectors(self, table: Tensor, at: Positions) -> Float[Tensor, "head entry d_head"]:
         gain = at.axis_gain.T.repeat_interleave(table.shape[2], 1)
-        return torch.block_diag(*table[at.layer]) * gain[..., None]
+        vectors: Tensor = torch.block_diag(*table[at.layer])
+        return vectors * gain[..., None]
 
     def bias(self, at: Positions, q: Heads, k: Heads) -> Pairs:
         keys = self._vectors(self.key_table, at) * self.cfg.d_head**-0.5

@@ -43,4 +43,4 @@ class RelativeBias(PositionScheme, name="relative_bias"):
         index[:, :, :n_prefix] = n_offsets + 1
         index[:, :n_prefix, :n_prefix] = n_offsets + 2
         entries = torch.cat([table.flatten(0, 1), self.prefix_table[at.layer]])
-        return entries.T.index_select(1, index.flatten()).unflatten(1, index.shape).transpose(0, 1)
+        return entries.T.index_select(1, index.flatten()).view(-1, *index.shape).transpose(0, 1)

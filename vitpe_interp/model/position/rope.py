@@ -33,7 +33,7 @@ class Rotary(PositionScheme):
         if self.cfg.rope_style == "dinov3":  # the centres of the cells, from -2π to 2π
             row = 2 * math.pi * (2 * (row + 0.5) / at.grid[0] - 1)
             column = 2 * math.pi * (2 * (column + 0.5) / at.grid[1] - 1)
-        per_row, per_column = self.frequencies(at.layer, at.gain.device) * at.gain
+        per_row, per_column = (self.frequencies(at.layer, at.gain.device) * at.gain).unbind()
         return row * per_row + column * per_column  # no matmul, which autocast would round
 
 
@@ -42,7 +42,7 @@ class Rope(Rotary, name="rope"):
 
     def frequencies(self, layer: int, device: torch.device) -> Float[Tensor, "2 _head pair"]:
         spectrum = self.spectrum(device)[None]
-        first_second = torch.block_diag(spectrum, spectrum)[:, None]
+        first_second: Tensor = torch.block_diag(spectrum, spectrum)[:, None]
         return first_second.flip(0) if self.cfg.rope_style == "naver" else first_second
 
 

@@ -52,6 +52,8 @@ def _model_input(patterns: Patterns, images: Any) -> Float[Tensor, "3 height wid
             )
     if "hook_input" in cache:
         return cache.batched("hook_input")[row]
+    if "hook_input" in cache.edited:
+        raise ValueError(f"The pixels were edited before the model saw them: {_CACHE_THE_INPUT}.")
     if images is None:
         raise ValueError(f"The cache holds no picture. Pass images, or {_CACHE_THE_INPUT}.")
     if isinstance(images, Tensor):

@@ -48,7 +48,7 @@ def show_attention(
         cache: A cache with attention patterns, or caches by condition, to show side by side.
         images: The batch that the model ran on, as normalised pixels or as anything that
             `load_images` takes. A cached `hook_input` is drawn instead, and makes this optional.
-            Cache it whenever an intervention changes the pixels.
+            It must be cached if an intervention changed the pixels.
         image: Which image of the batch.
         layers: The layers to include. By default, all that were cached.
         heads: The heads to include. By default, all.
