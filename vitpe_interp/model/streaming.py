@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from vitpe_interp.data.batches import Batch, batches
 from vitpe_interp.data.images import Images

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.data.images import Images
