@@ -55,3 +55,8 @@ from .studies.reading import load_study as load_study
 from .studies.result import StudyResult as StudyResult
 from .studies.runner import run_study as run_study
 from .studies.study import Study as Study
+from .interventions.shifts import JPEG as JPEG
+from .interventions.shifts import GaussianBlur as GaussianBlur
+from .interventions.shifts import GaussianNoise as GaussianNoise
+from .interventions.shifts import Resize as Resize
+from .interventions.shifts import Stylize as Stylize
