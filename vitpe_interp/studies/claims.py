@@ -15,7 +15,6 @@ COLUMNS = [
     *("claim", "published", "rule", "value", "deviation", "layer", "verdict"),
     *("value_beside", "deviation_beside", "layer_beside", "verdict_beside"),
 ]
-_DESCRIBED = ("metric", "variant", "run", "condition", "site")
 _ROUNDING = 1e-9  # 0.3 - 0.2 must count as 0.1
 
 
@@ -110,7 +109,7 @@ class Claim:
         )
 
     def _rule(self, sides: Sequence[Selection]) -> str:
-        words = [_words(side) for side in sides]
+        words = [side.words() for side in sides]
         shared = [word for word in words[0] if all(word in side for side in words)]
         own = [", ".join(word for word in side if word not in shared) for side in words]
         compared = (" − " if self.minus else " ÷ ").join(f"({side})" for side in own if side)
@@ -159,13 +158,3 @@ def _combined(first: pd.DataFrame, second: pd.DataFrame, operation: str) -> pd.D
         raise ValueError(f"Its sides have different layers: {list(first)} and {list(second)}.")
     combined: pd.DataFrame = getattr(first, operation)(second)
     return combined
-
-
-def _words(side: Selection) -> list[str]:
-    words = [str(word) for key in _DESCRIBED if (word := getattr(side, key))]
-    if isinstance(side.layer, int):
-        return [*words, "last layer" if side.layer == -1 else f"layer {side.layer}"]
-    layers = "layers" if side.layer is None else f"layers {side.layer}"
-    if side.reduce is not None:
-        return [*words, f"{side.reduce} over {layers}"]
-    return words if side.layer is None else [*words, layers]

@@ -16,7 +16,7 @@ from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.data.images import Images
 from vitpe_interp.model.vit import HookedViT
 from vitpe_interp.studies.study import RUNS_FOLDER, Measurement, Run
-from vitpe_interp.training.loop import hardware, new_model, train
+from vitpe_interp.training.loop import count_classes, hardware, new_model, train
 from vitpe_interp.training.resume import digest
 
 _RECORD = "run.json"  # written last, so it marks a whole model
@@ -34,11 +34,8 @@ class Job:
 
     @cached_property
     def cfg(self) -> HookedViTConfig:
-        classes, labels = self.images.classes, self.images.labels
-        if labels is None:
-            raise ValueError(f"A study needs labels, and {self.images.description} lacks some.")
-        n_classes = len(classes) if classes else int(labels.max()) + 1
-        return replace(self.run.cfg, n_classes=n_classes, class_names=classes)
+        n_classes = count_classes(self.images)
+        return replace(self.run.cfg, n_classes=n_classes, class_names=self.images.classes)
 
     @cached_property
     def identity(self) -> dict[str, Any]:

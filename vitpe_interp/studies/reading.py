@@ -23,6 +23,7 @@ from vitpe_interp.training.recipe import Recipe
 _LARGE_SIDE = 100  # pixels; between CIFAR or Tiny ImageNet, and ImageNet
 
 _Entries = list[str | Table]
+_Names = Mapping[str, list[str]]  # those that the study defines, by kind
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,9 +101,10 @@ def load_study(
             with within("[large_images]"):
                 large = _study(path.stem, merged(merged(table, for_large), changes), base)
             study = large if _has_large_images(study.data) else study
-    for name in listed(chosen := runs if runs is None or isinstance(runs, str) else list(runs)):
+    chosen = list(study.runs) if runs is None else listed(runs)
+    for name in chosen:
         require_choice("run", name, study.runs)
-    kept = {name: run for name, run in study.runs.items() if runs is None or name in listed(chosen)}
+    kept = {name: run for name, run in study.runs.items() if name in chosen}
     if epochs is not None:
         kept = {
             name: replace(run, recipe=run.recipe and replace(run.recipe, epochs=epochs))
@@ -142,12 +144,13 @@ def _study(name: str, table: Table, base: Path) -> Study:
     for key, entry in file.measure.items():
         with within(f"[measure.{key}]"):
             measurements[key] = _measurement(build(_MeasureTable, entry), list(runs), conditions)
+    names = {"run": list(runs), "condition": list(conditions), "measurement": list(measurements)}
     for number, entry in enumerate(file.claims, 1):
         with within(f"[[claims]] number {number}"):
-            claims.append(_claim(entry, list(runs)))
+            claims.append(_claim(entry, names))
     for number, entry in enumerate(file.sections, 1):
         with within(f"[[sections]] number {number}"):
-            sections.append(_part(entry, list(runs)))
+            sections.append(_part(entry, names))
     return Study(
         name=name,
         title=file.title or name,
@@ -210,18 +213,19 @@ def _measurement(
     )
 
 
-def _selection(table: Any, runs: list[str]) -> Selection:
+def _selection(table: Table, names: _Names) -> Selection:
     selection = build(Selection, table)
-    for name in listed(selection.run):
-        require_choice("run", name, runs)
+    for kind, choices in names.items():
+        for name in listed(getattr(selection, kind)):
+            require_choice(kind, name, choices)
     return selection
 
 
-def _claim(table: Table, runs: list[str]) -> Claim:
+def _claim(table: Table, names: _Names) -> Claim:
     """`minus` and `over` say only how they differ from `value`."""
     sides = {
         key: _selection(
-            typed("value", table.get("value", {}), Table) | typed(key, side, Table), runs
+            typed("value", table.get("value", {}), Table) | typed(key, side, Table), names
         )
         for key, side in table.items()
         if key in ("value", "minus", "over")
@@ -229,9 +233,9 @@ def _claim(table: Table, runs: list[str]) -> Claim:
     return build(Claim, {key: table[key] for key in table if key not in sides}, **sides)
 
 
-def _part(table: Table, runs: list[str]) -> Part:
+def _part(table: Table, names: _Names) -> Part:
     rest = dict(table)
     if "show" not in rest:
         return build(Part, rest)  # which names the key that is mistyped or missing
-    show = tuple(_selection(entry, runs) for entry in typed("show", rest.pop("show"), list[Table]))
+    show = tuple(_selection(entry, names) for entry in typed("show", rest.pop("show"), list[Table]))
     return build(Part, rest, show=show)

@@ -23,6 +23,14 @@ def study_table(rows: Any) -> pd.DataFrame:
     return table.astype(COLUMNS).where(table.notna())
 
 
+def over_seeds(table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    """`keys`, and the mean, deviation and n_seeds of the values that share them."""
+    seeds = table.groupby(keys, sort=False, dropna=False)["value"]
+    summary = seeds.agg(mean="mean", deviation="std", n_seeds="size")
+    summary.loc[seeds.count().to_numpy() < summary["n_seeds"], ["mean", "deviation"]] = None
+    return summary.reset_index()
+
+
 @final
 @dataclass(frozen=True, eq=False, repr=False)
 class StudyResult:
@@ -44,10 +52,7 @@ class StudyResult:
     @property
     def summary(self) -> pd.DataFrame:
         """The table's `mean` and sample `deviation` over seeds, missing where any seed's is."""
-        seeds = self.table.groupby(_KEYS, sort=False, dropna=False)["value"]
-        summary = seeds.agg(mean="mean", deviation="std", n_seeds="size")
-        summary.loc[seeds.count().to_numpy() < summary["n_seeds"], ["mean", "deviation"]] = None
-        return summary.reset_index()
+        return over_seeds(self.table, _KEYS)
 
     def model(self, run: str, seed: int | None = None) -> HookedViT:
         """One of the study's models: by default, that of its first seed."""

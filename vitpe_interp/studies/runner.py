@@ -18,7 +18,7 @@ from vitpe_interp.model.call import resolve
 from vitpe_interp.studies.claims import judge
 from vitpe_interp.studies.jobs import Job
 from vitpe_interp.studies.reading import load_study
-from vitpe_interp.studies.report import parts_shown, render_report
+from vitpe_interp.studies.report import check_sections, render_report
 from vitpe_interp.studies.result import StudyResult, study_table
 from vitpe_interp.studies.settings import within
 from vitpe_interp.studies.study import Measurement, Study
@@ -128,9 +128,9 @@ def _rehearse(study: Study, jobs: _Jobs, measurements: _Measurements, device: to
                 metrics, few = list(block.metrics), _few(images)
                 result = measure(model, few, metrics, block.conditions, progress=False)
             rows += _rows(name, job.seed, title, result)
-    table = _with_depth(study, study_table(rows))
+    table = study.with_depths(study_table(rows))
     judge(study.claims, table, study.runs, study.beside)
-    parts_shown(study, table)
+    check_sections(study, table)
 
 
 def _few(images: Images) -> Images:
@@ -142,11 +142,6 @@ def _few(images: Images) -> Images:
 def _rows(run: str, seed: int, measurement: str, result: Result) -> Iterator[list[Any]]:
     for row in result.table.astype(object).to_numpy().tolist():
         yield [run, seed, measurement, *row]
-
-
-def _with_depth(study: Study, table: pd.DataFrame) -> pd.DataFrame:
-    depths = {name: run.cfg.n_layers for name, run in study.runs.items()}
-    return table.assign(n_layers=table["run"].map(depths))
 
 
 def _collect(
@@ -180,5 +175,5 @@ def _collect(
         "models": models,
     }
     table = study_table(rows)
-    claims = judge(study.claims, _with_depth(study, table), study.runs, study.beside)
+    claims = judge(study.claims, study.with_depths(table), study.runs, study.beside)
     return StudyResult(table, claims, about, folder)

@@ -1,6 +1,7 @@
 """Picking values out of a study's table."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, final
 
 import pandas as pd
@@ -8,11 +9,11 @@ import pandas as pd
 from vitpe_interp.errors import require_choice
 from vitpe_interp.viz.tables import select
 
-LINE = ["run", "condition"]
 NO_LAYER = -1
+_CELL = ["run", "seed", "layer", "head"]
 
 
-def listed(names: str | list[str] | None) -> list[str]:
+def listed(names: str | Sequence[str] | None) -> list[str]:
     """One name, several or none, as a list."""
     return [names] if isinstance(names, str) else list(names or ())
 
@@ -29,6 +30,8 @@ class Selection:
         measurement: Needed only if several measured the same thing.
         site: Needed only if the metric was measured at several.
         variant: Likewise.
+        per_chance: Divide each value by its chance level.
+        away_from: Take each value's absolute difference from its value under this condition.
         layer: One or several, with -1 the last. By default, all.
         reduce: Makes one value of the layers. `"change"` is the last listed less the first.
     """
@@ -39,11 +42,19 @@ class Selection:
     measurement: str | None = None
     site: str | None = None
     variant: str | None = None
+    per_chance: bool = False
+    away_from: str | None = None
     layer: int | list[int] | None = None
     reduce: Literal["mean", "min", "max", "change"] | None = None
 
-    def values(self, table: pd.DataFrame) -> pd.DataFrame:
-        """Rows of run, condition, seed, layer, value and chance. A lone layer is `NO_LAYER`."""
+    def __post_init__(self) -> None:
+        if [] in (self.run, self.condition, self.layer):
+            raise ValueError("An empty list selects nothing. Leave the key out to select all.")
+        if self.reduce == "change" and isinstance(self.layer, int):
+            raise ValueError('reduce = "change" needs two layers, as in layer = [0, 1].')
+
+    def rows(self, table: pd.DataFrame) -> pd.DataFrame:
+        """The table's rows of the chosen runs and conditions, at every layer and head."""
         require_choice("metric", self.metric, table["metric"].unique())
         rows = table[table["metric"] == self.metric]
         for column in ("run", "measurement", "condition"):
@@ -51,26 +62,56 @@ class Selection:
                 require_choice(f"{column} of {self.metric!r}", name, rows[column].unique())
             rows = rows[rows[column].isin(names)] if names else rows
         rows = select(rows, self.metric, site=self.site, variant=self.variant)
-        if (twice := rows.duplicated([*LINE, "seed", "layer", "head"], keep=False)).any():
+        if (twice := rows.duplicated(["condition", *_CELL], keep=False)).any():
             found = ", ".join(rows.loc[twice, "measurement"].unique())
             raise ValueError(f"Say which measurement of {self.metric!r}: {found}.")
+        if self.per_chance and rows["chance"].isna().all():
+            raise ValueError(f"per_chance needs a chance level, and {self.metric!r} has none.")
+        if self.per_chance:
+            rows = rows.assign(value=rows["value"] / rows["chance"], chance=1.0)
+        return rows
+
+    def values(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Rows of run, condition, seed, layer, value and chance. A lone layer is `NO_LAYER`.
+
+        Args:
+            table: A study's table, with each model's depth in the column `n_layers`.
+        """
+        rows = self.rows(table)
+        if self.away_from is not None:
+            reference = replace(self, condition=self.away_from).rows(table)
+            there = rows[_CELL].merge(reference, on=_CELL, how="left")["value"].to_numpy()
+            rows = rows.assign(value=(rows["value"] - there).abs(), chance=float("nan"))
         rows = rows.assign(layer=rows["layer"].fillna(NO_LAYER).astype(int))
-        keys = [*LINE, "seed"]
+        keys = ["run", "condition", "seed"]
         lines = rows.groupby(keys, sort=False)
         return pd.concat(
             [self._layers(line).assign(**dict(zip(keys, key, strict=True))) for key, line in lines],
             ignore_index=True,
         )
 
+    def words(self) -> list[str]:
+        """What was selected, as short phrases."""
+        metric = self.metric + (" ÷ chance" if self.per_chance else "")
+        away = self.away_from and f"away from {self.away_from}"
+        named = [metric, self.variant, *listed(self.run), *listed(self.condition), away, self.site]
+        if isinstance(self.layer, int):
+            depth = "last layer" if self.layer == -1 else f"layer {self.layer}"
+        else:
+            depth = "" if self.layer is None else f"layers {self.layer}"
+            depth = f"{self.reduce} over {depth or 'layers'}" if self.reduce else depth
+        return [word for word in (*named, depth) if word]
+
     def _layers(self, line: pd.DataFrame) -> pd.DataFrame:
         by_layer = line.groupby("layer")[["value", "chance"]].agg(lambda x: x.mean(skipna=False))
+        if (self.layer is not None or self.reduce) and list(by_layer.index) == [NO_LAYER]:
+            raise ValueError(f"{self.metric!r} has no layers. Leave out layer and reduce.")
         if self.layer is not None:
             depth = int(line["n_layers"].iloc[0])
             wanted = [self.layer] if isinstance(self.layer, int) else self.layer
             layers = [layer + depth if -depth <= layer < 0 else layer for layer in wanted]
             for layer in layers:
-                present = by_layer.index.drop(NO_LAYER, errors="ignore")
-                require_choice(f"layer of {self.metric!r}", layer, present)
+                require_choice(f"layer of {self.metric!r}", layer, by_layer.index)
             by_layer = by_layer.loc[layers]
         if self.reduce == "change":
             change = by_layer["value"].iloc[-1] - by_layer["value"].iloc[0]

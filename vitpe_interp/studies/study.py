@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import final
 
+import pandas as pd
+
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.data.images import Images
 from vitpe_interp.data.load import load_images
@@ -104,3 +106,8 @@ class Study:
             raise ValueError("seeds is a count above 0, or a list of distinct numbers from 0 up.")
         if not self.runs:
             raise ValueError("A study needs a run, such as [runs.learned].")
+
+    def with_depths(self, table: pd.DataFrame) -> pd.DataFrame:
+        """`table` with the column `n_layers`, from which a selection counts negative layers."""
+        depths = {name: run.cfg.n_layers for name, run in self.runs.items()}
+        return table.assign(n_layers=table["run"].map(depths))
