@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vitpe_interp.config import HookedViTConfig, Preprocessing
+from vitpe_interp.data.load import load_images
 from vitpe_interp.data.named import NAMES
 from vitpe_interp.errors import require_choice, require_positive
 from vitpe_interp.hooks.intervention import Intervention
@@ -93,13 +94,14 @@ def load_study(
         changes = merged(changes, {"data": {"test_limit": limit}})
     if seeds is not None:
         changes["seeds"] = seeds if isinstance(seeds, int) else list(seeds)
-    base = Path.cwd() if "source" in typed("data", changes.get("data", {}), Table) else path.parent
+    if isinstance(given := typed("data", changes.get("data", {}), Table).get("source"), str):
+        changes = merged(changes, {"data": {"source": _located(given, Path.cwd())}})
 
     with within(path.name):
-        study = _study(path.stem, merged(table, changes), base)
+        study = _study(path.stem, merged(table, changes), path.parent)
         if for_large := merged(table, changes).get("large_images"):
             with within("[large_images]"):
-                large = _study(path.stem, merged(merged(table, for_large), changes), base)
+                large = _study(path.stem, merged(merged(table, for_large), changes), path.parent)
             study = large if _has_large_images(study.data) else study
     chosen = list(study.runs) if runs is None else listed(runs)
     for name in chosen:
@@ -113,6 +115,10 @@ def load_study(
     return replace(study, runs=kept)
 
 
+def _located(source: str, base: Path) -> str:
+    return source if source in NAMES else str(base / Path(source).expanduser())
+
+
 def _has_large_images(data: Data) -> bool:
     if data.source in NAMES:
         return False
@@ -124,8 +130,7 @@ def _study(name: str, table: Table, base: Path) -> Study:
     file = build(_File, table)
     with within("[data]"):
         data = build(Data, file.data)
-    if data.source not in NAMES:
-        data = replace(data, source=str(base / Path(data.source).expanduser()))
+    data = replace(data, source=_located(data.source, base))
     if file.beside is not None:
         require_choice("site for beside", file.beside, SITES)
     # Checked alone first, so that a mistake is named where it stands.
@@ -137,10 +142,10 @@ def _study(name: str, table: Table, base: Path) -> Study:
     conditions: dict[str, tuple[Intervention, ...]] = {"intact": ()}
     for key, entry in file.runs.items():
         with within(f"[runs.{key}]"):
-            runs[key] = _run(build(_RunTable, entry), file)
+            runs[key] = _run(build(_RunTable, entry), file, base)
     for key, entries in file.conditions.items():
         with within(f"[conditions] {key}"):
-            conditions[key] = _interventions(entries)
+            conditions[key] = _interventions(entries, base)
     for key, entry in file.measure.items():
         with within(f"[measure.{key}]"):
             measurements[key] = _measurement(build(_MeasureTable, entry), list(runs), conditions)
@@ -184,16 +189,23 @@ def _recipe(table: Table) -> Recipe:
     return build(Recipe, table)
 
 
-def _interventions(entries: _Entries) -> tuple[Intervention, ...]:
-    return tuple(public_value(Intervention, entry) for entry in entries)  # type: ignore[type-abstract]
+def _interventions(entries: _Entries, base: Path) -> tuple[Intervention, ...]:
+    def opened(entry: str | Table) -> str | Table:
+        if isinstance(entry, str) or "styles" not in entry:
+            return entry
+        return entry | {
+            "styles": load_images(_located(typed("styles", entry["styles"], str), base))
+        }
+
+    return tuple(public_value(Intervention, opened(entry)) for entry in entries)  # type: ignore[type-abstract]
 
 
-def _run(table: _RunTable, file: _File) -> Run:
+def _run(table: _RunTable, file: _File, base: Path) -> Run:
     if not table.trained and (table.train or table.interventions):
         raise ValueError("A run with trained = false takes no train or interventions.")
     recipe = _recipe(merged(file.train, table.train)) if table.trained else None
     cfg = _config(merged(file.model, table.model))
-    return Run(cfg, recipe, _interventions(table.interventions))
+    return Run(cfg, recipe, _interventions(table.interventions, base))
 
 
 def _measurement(

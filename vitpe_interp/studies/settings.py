@@ -37,7 +37,8 @@ def typed(key: str, value: Any, annotation: Any) -> Any:
     """`value` if it has this type. Only a whole number is converted, to a float."""
     config = pydantic.ConfigDict(arbitrary_types_allowed=True, strict=True)
     try:
-        return pydantic.TypeAdapter(annotation, config=config).validate_python(value)
+        checked = pydantic.TypeAdapter(annotation, config=config).validate_python(value)
+        return list(checked) if isinstance(checked, Iterator) else checked  # Iterable is lazy
     except pydantic.ValidationError as error:
         reason = error.errors()[0]["msg"]
         raise ValueError(f"{key} = {value!r} has the wrong type or value. {reason}.") from None
