@@ -24,8 +24,14 @@ def _normalise_fields(config: Any) -> None:
         value = getattr(config, spec.name)
         if get_origin(spec.type) is Literal:
             require_choice(spec.name, value, get_args(spec.type))
-        elif isinstance(value, list):
-            object.__setattr__(config, spec.name, tuple(value))
+        else:
+            object.__setattr__(config, spec.name, _plain(value))
+
+
+def _plain(value: Any) -> Any:
+    """Python's own numbers and tuples, in place of NumPy's and of lists."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,11 @@
 """Checks of compiled models, which test_fast_paths.py runs as a script."""
 
+from functools import partial
+
 import torch
 
 import vitpe_interp as vi
 from tests.helpers import SCHEMES, pixels, small_model
-from vitpe_interp.model import network
-from vitpe_interp.model.block import Block
 
 graph_runs = []
 
@@ -51,12 +51,18 @@ def compiled_blocks_run_under_run_with_cache_except_where_hooked():
     model, x = small_model("rope"), pixels()
     names = ["resid_pre", "resid_post", ("pattern", 1)]
     expected = model.run_with_cache(x, names)[1]
-    block = fresh(Block.forward, fullgraph=True)
-    network._compiled_block = lambda: block
+    fresh(model)
+    torch.compile = partial(torch.compile, backend=counting_backend, fullgraph=True)
     model.compile_blocks = True
     torch.testing.assert_close(model.run_with_cache(x, names)[1].tensors, expected.tensors)
     assert len(graph_runs) == 2
     assert graph_runs[0] is graph_runs[1]
+    for scheme in SCHEMES:  # more than torch would compile by default
+        model = small_model(scheme, n_layers=1, pooling="mean")
+        model.compile_blocks = True
+        graph_runs.clear()
+        model(x)
+        assert len(graph_runs) == 1, scheme
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ def keep(tensor, hook):
         (X, {"names_filter": lambda name: "residual" in name}, "matches no hook point"),
         (X, {"names_filter": []}, "matches nothing"),
         (X, {"names_filter": "blocks.0.attn.hook_rot_q"}, "Unknown hook point"),
+        (X, {"names_filter": "normalized"}, "'ln2_normalized' or 'ln_final_normalized'"),
         (X, {"pos_slice": 13}, "does not fit 13 tokens"),
         (X, {"pos_slice": (5, 5)}, "keeps none"),
         (X, {"stop_at_layer": 1, "names_filter": ("q", 1)}, "outside the layers that run"),
@@ -53,6 +54,7 @@ def test_a_bad_call_names_its_cause(x, options, message):
 @pytest.mark.parametrize(
     ("x", "options", "message"),
     [
+        (X, {"fwd_hooks": ("hook_embed", keep)}, "list of .name, function. pairs"),
         (X.numpy(), {}, "model.preprocess"),
         (X, {"intervention": vi.AblatePE()}, "Unknown keyword 'intervention'"),
         (X, {"interventions": vi.AblatePE}, r"Call it: AblatePE\(\)"),
@@ -84,6 +86,10 @@ def test_what_cannot_fit_is_refused_before_it_is_allocated():
         small_model().run_with_cache(huge)
     with pytest.raises(MemoryError, match=r"1024×1024 grid.*batch_size"):
         small_model("alibi")(huge)
+    with pytest.raises(MemoryError, match="512×512 grid"):
+        small_model("alibi")(X[:1], interventions=vi.Resize(2048))
+    with pytest.raises(MemoryError, match="Resizing 3 images"):
+        small_model()(X, interventions=vi.Resize(400_000))
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,13 @@ def test_string_list_and_function_filters_agree(model):
         assert list(model.run_with_cache(X, names_filter)[1]) == ["blocks.1.hook_resid_pre"]
 
 
+def test_a_function_takes_an_alias_only_if_it_asks_for_it(model):
+    names = ["blocks.0.attn.hook_z", "blocks.0.hook_out"]
+    listed, asked = (model.run_with_cache(X, f)[1] for f in (names, lambda name: name in names))
+    assert list(asked) == list(listed)
+    assert ("resid_pre", 0) not in model.run_with_cache(X, lambda name: "resid" not in name)[1]
+
+
 def test_the_default_cache_is_everything_but_per_head_results(model, cache):
     assert set(model.hook_dict) - set(cache) == {f"blocks.{i}.attn.hook_result" for i in range(3)}
 

@@ -3,6 +3,7 @@ import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -76,6 +77,15 @@ def test_added_hooks_last_until_reset_and_permanent_ones_longer():
     model.reset_hooks(including_permanent=True)
     model(X)
     assert fired == [0, 2, 2]
+
+
+def test_a_partial_may_bind_an_argument_that_comes_before_the_hook():
+    def silence(z, head, hook):
+        z[:, :, head] = 0
+
+    model = small_model()
+    hooked = model.run_with_hooks(X, [("z", partial(silence, head=1))])
+    assert torch.equal(hooked, model(X, interventions=vi.Ablate("z", heads=1)))
 
 
 def test_an_added_backward_hook_fires_on_a_frozen_model():

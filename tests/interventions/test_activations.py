@@ -21,7 +21,23 @@ def test_every_point_can_be_patched_and_ablated(scheme):
     for name in model.hook_dict:
         patched = model.run_with_cache(X, name, interventions=vi.Patch(name, source))[1]
         assert torch.equal(patched[name], source[name])
-        assert not model.run_with_cache(X, name, interventions=vi.Ablate(name))[1][name].any()
+        if source[name].any():
+            assert not model.run_with_cache(X, name, interventions=vi.Ablate(name))[1][name].any()
+        else:
+            with pytest.raises(vi.NotApplicableError, match="would change nothing"):
+                model(X, interventions=vi.Ablate(name))
+
+
+def test_a_mask_is_copied():
+    mask = torch.ones(3, 4, dtype=bool)
+    ablate = vi.Ablate("patch_embed", region=mask)
+    mask[1:] = False
+    assert not cached(ablate)["patch_embed"].any()
+
+
+def test_a_region_of_resized_pixels_is_on_the_new_grid():
+    resized = cached(vi.Resize((24, 8)) + vi.Ablate("input", region=vi.Region(5, 1)))["input"]
+    assert (resized == 0).all(1).all(0).nonzero().amin(0).tolist() == [20, 4]
 
 
 @pytest.mark.parametrize(

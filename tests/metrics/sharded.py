@@ -1,6 +1,9 @@
 """A user's script, which test_distributed.py runs both alone and under torchrun."""
 
+import os
 import sys
+
+import pytest
 
 import vitpe_interp as vi
 from tests.helpers import noise_images, small_model
@@ -26,5 +29,10 @@ def measure(n_images):
 COUNTS = (37, 5)
 
 if __name__ == "__main__":
+    own_model = small_model(seed=int(os.environ["RANK"]))
+    with pytest.raises(ValueError, match="different models"):
+        vi.measure(own_model, noise_images())
+    with vi.solo():
+        assert vi.measure(own_model, noise_images()).table.n_images.eq(40).all()
     for count in COUNTS:
         measure(count).save(f"{sys.argv[1]}/{count}")

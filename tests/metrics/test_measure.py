@@ -149,6 +149,21 @@ def test_a_users_metric():
     assert (found.value, found.variant) == (pytest.approx(expected), "mine")
 
 
+class PerPatch(vi.PerImageMetric):
+    def scores(self, seen):
+        return {"norm": seen.patches.norm(dim=-1)}
+
+
+def test_statistics_stay_in_full_precision_under_autocast():
+    stream = MODEL.run_with_cache(MODEL.preprocess(IMAGES[:1]))[1]["resid_pre", 0]
+    stream[..., 0] += 60
+    conditions = {"outlier": vi.Patch(("resid_pre", 0), {"blocks.0.hook_resid_pre": stream})}
+    exact = vi.measure(MODEL, IMAGES, vi.SSDC(layers=0), conditions)
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = vi.measure(MODEL, IMAGES, vi.SSDC(layers=0), conditions)
+    pd.testing.assert_frame_equal(mixed.table, exact.table)
+
+
 def test_a_metric_may_not_edit_the_pass():
     class Centring(vi.PerImageMetric):
         def scores(self, seen):
@@ -189,6 +204,8 @@ def test_an_unreadable_file_is_named_or_skipped_and_counted(tmp_path):
         ({"conditions": [vi.AblatePE()]}, "maps names to interventions"),
         ({"conditions": {"a": vi.Patch("z", "b")}}, "Unknown source condition 'b'"),
         ({"conditions": {"a": vi.Patch("z", "a")}}, "each other's sources"),
+        ({"conditions": {"a": [], "b": vi.Resize((16, 12)) + vi.Patch("z", "a")}}, "The grid is"),
+        ({"metrics": PerPatch()}, "one number for each"),
         ({"batch_size": 0}, "batch_size must be"),
     ],
 )

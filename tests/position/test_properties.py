@@ -106,3 +106,12 @@ def test_a_users_scheme_gets_hook_points_and_interventions():
     assert bias[0, :, 1, 12].tolist() == [-5, -10]
     with pytest.raises(ValueError, match="built-in"):
         type("Mine", (vi.PositionScheme,), {}, name="rope")
+
+
+def test_a_users_table_that_ignores_the_grid_is_refused():
+    class Fixed(vi.PositionScheme, name="fixed"):
+        def embed(self, at):
+            return torch.ones(1, 12, self.cfg.d_model)
+
+    with pytest.raises(ValueError, match=r"shape \(1, 12, 32\). On this 4×4 grid"):
+        small_model("fixed")(pixels(size=(16, 16)))

@@ -9,12 +9,12 @@ from vitpe_interp.analysis.finite import FiniteCheck
 from vitpe_interp.errors import require_choice
 from vitpe_interp.hooks.intervention import Intervention
 from vitpe_interp.hooks.point import Hook
+from vitpe_interp.hooks.run import Recording
 from vitpe_interp.metrics.base import Accumulator, Metric, Setup
-from vitpe_interp.metrics.reference import ORIGINS
 from vitpe_interp.metrics.seen import OUTPUT, BatchInfo, Seen
 from vitpe_interp.model.call import Call, resolve
 
-Recorded = dict[str, dict[str, Tensor]]  # by condition, then by point
+Recorded = dict[str, Recording]  # by condition
 
 
 class Condition:
@@ -46,7 +46,7 @@ class Condition:
         for accumulator in self.accumulators:
             for point in accumulator.points:
                 readers.setdefault(point, []).append(accumulator)
-        kept = recorded[self.name] = {}
+        kept: dict[str, Tensor] = {}
         finite = FiniteCheck(batch, f"the condition {self.name!r}")
 
         def show(tensor: Tensor, hook: Hook) -> None:
@@ -73,7 +73,7 @@ class Condition:
             show(output, Hook(OUTPUT, ("batch", "output"), run=call.run))
         finite.settle()
         if self.recorded:
-            kept[ORIGINS] = call.run.origins.unflatten(1, call.run.grid)
+            recorded[self.name] = Recording(kept, call.run.grid, call.run.origins)
 
 
 def in_running_order(conditions: Sequence[Condition]) -> list[Condition]:

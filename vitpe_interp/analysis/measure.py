@@ -1,6 +1,7 @@
 """`measure`: every metric under every condition, in one sweep over the images."""
 
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,8 @@ def measure(
     ordered = in_running_order(runs)
     fits = any(metric.fits for metric in metrics)
     rank, n_ranks = distributed.world()
+    if n_ranks > 1:
+        _require_agreement(model, images, metrics, chosen, seed)
     skipped: list[str] = []
     on_unreadable = skipped.append if skip_unreadable else None
 
@@ -105,7 +108,7 @@ def measure(
         "conditions": {name: repr(composed) for name, composed in chosen.items()},
         "scopes": [repr(scope) for scope in model.scopes.active()],
         "metrics": [repr(metric) for metric in metrics],
-        "seed": seed,
+        "seed": int(seed),
         "skipped": skipped,
     }
     return Result.from_findings(findings, about)
@@ -167,6 +170,26 @@ def batch_info(images: Images, batch: Batch, stage: Stage, device: torch.device)
     return BatchInfo(batch.ids.to(device), (units % N_GROUPS).to(device), labels, stage)
 
 
+def _require_agreement(
+    model: HookedViT, images: Images, metrics: Sequence[Metric], names: Iterable[str], seed: int
+) -> None:
+    """Processes that were given different work must not average it."""
+    weights = [zlib.crc32(w.float().numpy(force=True).tobytes()) for w in model.parameters()]
+    mine = {
+        "models": (model.cfg, weights),
+        "images": (len(images), images.sample(16).fingerprint),
+        "metrics": [(type(metric).__name__, metric.labels) for metric in metrics],
+        "conditions": list(names),
+        "seeds": seed,
+    }
+    for theirs in distributed.gather(mine):
+        if differing := [what for what in mine if mine[what] != theirs[what]]:
+            raise ValueError(
+                f"The processes were given different {differing[0]}, and measure shares one job "
+                "among them. For a job of each process's own, call it inside `with vi.solo():`."
+            )
+
+
 def _merge(runs: Sequence[Condition]) -> None:
     """Give every process the tallies of all images."""
     if distributed.world()[1] == 1:
@@ -183,6 +206,7 @@ def _solve(runs: Sequence[Condition]) -> None:
     _merge(runs)
     for condition in runs:
         for accumulator in condition.accumulators:
-            accumulator.solve()
+            with torch.autocast(condition.model.device.type, enabled=False):
+                accumulator.solve()
             if not distributed.is_main():
                 accumulator.tally = Tally()  # or the last merge would count these images again

@@ -81,9 +81,7 @@ class Names:
         layers = layers if layer is None else layer
         if layers is not None:
             found = self._in_layers(name, found, layers)
-        elif outside := [point for point in found if not point.startswith("blocks.")]:
-            found = outside[-1:]  # a bare "scale" is ln_final's, as in TransformerLens
-        owners = sorted({point.split(".")[-2] for point in found if point.count(".") == 3})
+        owners = sorted({point.split(".")[-2] for point in found if _has_owner(point)})
         if len(owners) > 1:
             options = " or ".join(repr(f"{owner}_{name}") for owner in owners)
             raise ValueError(f"{name!r} is ambiguous. Say {options}.")
@@ -100,7 +98,8 @@ class Names:
 
     def one(self, key: Key) -> str:
         """The single point that `key` names."""
-        found = self.expand(key)
+        is_final = key in ("scale", "normalized")  # ln_final's, as in TransformerLens
+        found = self.expand(f"ln_final_{key}" if is_final else key)
         if len(found) > 1:
             raise ValueError(f"{key!r} is in several layers. Name one, as in ({key!r}, 0).")
         return found[0]
@@ -113,8 +112,12 @@ class Names:
         """
         running = self.order if running is None else running
         if callable(names_filter):
-            matched = [name for name in self.order if names_filter(name)] or [
-                name for alias, name in self._aliases.items() if names_filter(alias)
+            matched = [name for name in self.order if names_filter(name)]
+            # An alias counts where it is asked for, not where a filter passes any name at all.
+            matched += [
+                name
+                for alias, name in self._aliases.items()
+                if names_filter(alias) and not names_filter(alias.rpartition("_")[0] + "_")
             ]
             if not matched:
                 raise ValueError(
@@ -132,6 +135,11 @@ class Names:
                 raise ValueError(not_running(group[0]))
         chosen = {name for group in groups for name in group if name in running}
         return sorted(chosen, key=self.order.__getitem__)
+
+
+def _has_owner(name: str) -> bool:
+    """Whether the point is inside a LayerNorm, an attention or an MLP."""
+    return name.count(".") in (1, 3)
 
 
 def _is_key(names_filter: object) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -12,6 +13,14 @@ from torch import Tensor
 from vitpe_interp.hooks.draws import Draws, content_ids
 
 ImageIds = Tensor | ndarray | Sequence[int]
+
+
+class Recording(NamedTuple):
+    """Activations of the same images under another condition, with that run's `origins`."""
+
+    tensors: Mapping[str, Tensor]
+    grid: tuple[int, int]
+    origins: Tensor
 
 
 @dataclass(eq=False)
@@ -24,7 +33,7 @@ class Run:
         grid: (rows, columns) of patches. An edit at `hook_input` may change it.
         image_ids: What the caller named each row; see `draws`.
         step: The training step; see `draws`.
-        sources: Activations of the same images under other conditions, by condition and point.
+        sources: What other conditions recorded of the same images; see `source`.
         positions: The (row, column) that each patch is told, once `hook_positions` has fired.
         permutation: The cell that each slot's content came from, once it has been permuted.
     """
@@ -34,7 +43,7 @@ class Run:
     grid: tuple[int, int]
     image_ids: ImageIds | None = None
     step: int | Int[Tensor, ""] = 0
-    sources: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict, repr=False)
+    sources: Mapping[str, Recording] = field(default_factory=dict, repr=False)
     positions: Float[Tensor, "_ patch 2"] | None = field(default=None, repr=False)
     permutation: Int[Tensor, "batch patch"] | None = field(default=None, repr=False)
 
@@ -60,3 +69,17 @@ class Run:
             return self.permutation
         cells = torch.arange(self.grid[0] * self.grid[1], device=self.given.device)
         return cells.expand(len(self.given), -1)
+
+    def source(self, condition: str) -> Recording:
+        """What `condition` recorded, once it is known to line up with this pass token by token."""
+        if condition not in self.sources:
+            raise ValueError(
+                f"The source {condition!r} names a condition, which only vi.measure has. "
+                "In a direct call, pass a cache."
+            )
+        if (grid := self.sources[condition].grid) != self.grid:
+            raise ValueError(
+                f"The grid is {grid} under {condition!r} and {self.grid} here, so their tokens do "
+                "not correspond."
+            )
+        return self.sources[condition]

@@ -1,14 +1,34 @@
 """Hooks that outlive a call: those of an open `with` block, and those added to a model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
+from inspect import signature
 from typing import Any
 
 from vitpe_interp.hooks.intervention import Intervention
 from vitpe_interp.hooks.names import Filter
 from vitpe_interp.hooks.point import HookFn
+
+
+def _hook_by_keyword(fn: HookFn, tensor: Any, hook: Any) -> Any:
+    return fn(tensor, hook=hook)
+
+
+def pairs(hooks: Iterable[Any]) -> tuple[tuple[Filter, HookFn], ...]:
+    """A user's list of hooks, checked."""
+    checked = []
+    for pair in hooks:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and callable(pair[1])):
+            raise TypeError(f"Hooks are a list of (name, function) pairs, and one is {pair!r}.")
+        name, fn = pair
+        # TransformerLens passes the hook by keyword, and partial(fn, head=0) may rely on that.
+        if isinstance(fn, partial) and fn.keywords and "hook" in signature(fn).parameters:
+            fn = partial(_hook_by_keyword, fn)
+        checked.append((name, fn))
+    return tuple(checked)
 
 
 @dataclass(frozen=True, eq=False)

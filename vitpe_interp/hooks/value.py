@@ -2,15 +2,23 @@
 
 import reprlib
 from dataclasses import fields, is_dataclass
+from numbers import Integral
 from typing import Any
+
+from numpy import ndarray
+from torch import Tensor
 
 _brief = reprlib.Repr()
 _brief.maxstring, _brief.maxother, _brief.maxtuple, _brief.maxlevel = 60, 120, 12, 2
 
 
 def freeze(value: Any) -> Any:
-    """Nested tuples in place of lists and ranges, so that the caller's copy can change freely."""
-    return tuple(map(freeze, value)) if isinstance(value, list | range | tuple) else value
+    """Tuples for lists and copies for arrays, so that the caller's own can change freely."""
+    if type(value) in (list, range, tuple):
+        return tuple(map(freeze, value))
+    if isinstance(value, Tensor):
+        return value.clone()
+    return value.copy() if isinstance(value, ndarray) else value
 
 
 class Value:
@@ -22,8 +30,9 @@ class Value:
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
-            if isinstance(value, list | range):
-                object.__setattr__(self, name, freeze(value))
+            object.__setattr__(self, name, freeze(value))
+        if not isinstance(seed := getattr(self, "seed", 0), Integral) or not 0 <= int(seed) < 2**63:
+            raise ValueError(f"seed must be a whole number, 0 or more, not {seed!r}.")
 
     def __repr__(self) -> str:
         shown = []

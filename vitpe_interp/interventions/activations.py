@@ -87,19 +87,10 @@ class Patch(_Replacement):
         return {self.source: model.names.expand(self.point, self.layers)}
 
     def _replacement(self, x: Tensor, hook: Hook) -> Tensor:
-        return _recorded(source_of(self.source, hook), x, hook)
-
-
-def source_of(source: Mapping[Any, Tensor] | str, hook: Hook) -> Mapping[Any, Tensor]:
-    """A cache as it is, or the activations of the condition with this name."""
-    if not isinstance(source, str):
-        return source
-    if source not in hook.run.sources:
-        raise ValueError(
-            f"The source {source!r} names a condition, which only vi.measure has. "
-            "In a direct call, pass a cache."
+        source = self.source
+        return _recorded(
+            hook.run.source(source).tensors if isinstance(source, str) else source, x, hook
         )
-    return hook.run.sources[source]
 
 
 @final
@@ -120,6 +111,15 @@ class Ablate(_Replacement):
         super().__post_init__()
         if not isinstance(self.to, Activations):
             require_choice("ablation", self.to, ("zero", "mean"))
+
+    def resolve(self, model: HookedViT) -> Edits:
+        edits = list(super().resolve(model))
+        if edits[0][0] == "hook_pos_embed" and not model.position.providers("embed"):
+            raise NotApplicableError(
+                f"{self!r} would change nothing: this model adds no position to the embedding. "
+                "AblatePE removes position of any kind."
+            )
+        return edits
 
     @classmethod
     def fit(

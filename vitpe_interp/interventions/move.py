@@ -83,6 +83,8 @@ class MovePositions(Intervention):
             told[..., axis] = run.grid[axis] - 1 - told[..., axis]
             return told
         if self.transpose:
+            if self.wrap and run.grid[0] != run.grid[1]:
+                raise ValueError(f"Wrapping a transposed grid of {run.grid} would merge positions.")
             return told.flip(-1)
         if self.swap is not None:
             first, second = (cell_mask(region, run.grid).flatten() for region in self.swap)

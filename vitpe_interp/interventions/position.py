@@ -60,6 +60,8 @@ class _PositionEdit(Intervention):
         found = {target: schemes for target in targets if (schemes := position.providers(*target))}
         if not found:
             raise self._refuse(model, reason)
+        if not self.prefix and position.providers("bias") and ("embed", None) not in found:
+            raise self._refuse(model, "prefix=False spares rows of an additive table, not a bias")
         return found
 
     def _scaled_by(self, alpha: float, model: HookedViT) -> Edits:

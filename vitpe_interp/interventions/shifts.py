@@ -25,6 +25,7 @@ from vitpe_interp.hooks.intervention import Edits, Intervention
 from vitpe_interp.hooks.point import Hook
 from vitpe_interp.hooks.run import Run
 from vitpe_interp.interventions.stylize import Moments, Pixels, moments, networks, restyle
+from vitpe_interp.memory import require_memory
 from vitpe_interp.model.vit import HookedViT
 
 _Resized = Float[Tensor, "batch 3 new_height new_width"]
@@ -80,6 +81,7 @@ class JPEG(Shift):
     quality: int = 5
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         _require_whole("quality", self.quality, 1, 100)
 
     def apply(self, pixels: Pixels, run: Run) -> Pixels:
@@ -104,6 +106,7 @@ class GaussianBlur(Shift):
     sigma: float = 2.5
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         _require_amount("sigma", self.sigma)
 
     def apply(self, pixels: Pixels, run: Run) -> Pixels:
@@ -136,8 +139,8 @@ class GaussianNoise(Shift):
     seed: int = 0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         _require_amount("std", self.std)
-        _require_whole("seed", self.seed, 0, 2**63 - 1)
 
     def apply(self, pixels: Pixels, run: Run) -> Pixels:
         noise = run.draws.normal(self.seed, "gaussian noise", pixels[0].numel())
@@ -179,8 +182,8 @@ class Stylize(Shift):
     seed: int = 0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         _require_amount("alpha", self.alpha, 1)
-        _require_whole("seed", self.seed, 0, 2**63 - 1)
         if self.styles is not None:
             images = self._images  # a wrong path shows now, not in the middle of a run
             if not isinstance(self.styles, str | os.PathLike):
@@ -220,4 +223,7 @@ class Resize(Shift):
         size = height_width(self.size)
         if size == pixels.shape[2:]:
             return pixels
+        what = f"Resizing {len(pixels)} images to {size[0]}×{size[1]}"
+        n_bytes = 4 * len(pixels) * 3 * size[0] * size[1] * pixels.element_size()  # with copies
+        require_memory(n_bytes, pixels.device, what, "Use a smaller size or batch_size.")
         return F.interpolate(pixels, size, mode="bicubic", antialias=True).clamp(0, 1)

@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from vitpe_interp.config import Size, height_width
-from vitpe_interp.errors import require_choice
+from vitpe_interp.errors import NotApplicableError, require_choice
 from vitpe_interp.hooks.intervention import Edits, Intervention
 from vitpe_interp.hooks.point import Hook
 from vitpe_interp.hooks.run import Run
@@ -90,17 +90,23 @@ class PermuteTokens(Intervention):
 
     def _draw(self, run: Run) -> Int[Tensor, "batch patch"]:
         """Sorting by (group, random key) shuffles every group at once."""
-        group = self._windows(run).expand(len(run.given), -1)
+        (height, width), columns = self._window(run), run.grid[1]
+        row, column = grid_coordinates(run.grid, run.given.device).long().unbind(-1)
+        group = (row // height * columns + column // width).expand(len(run.given), -1)
         n_patches = group.shape[1]
+        n_chosen = round(self.fraction * n_patches)
+        if self.fraction and (n_chosen < 2 or height * width == 1):
+            raise NotApplicableError(f"{self!r} can move no patch of a grid of {run.grid}.")
         if self.fraction < 1:
             rank = run.draws.integers(self.seed, "choose tokens", n_patches).argsort().argsort()
-            group = torch.where(rank < round(self.fraction * n_patches), group, n_patches + rank)
+            group = torch.where(rank < n_chosen, group, n_patches + rank)
         keys = (group << 40) + run.draws.integers(self.seed, "permute tokens", n_patches)
         return torch.empty_like(keys).scatter_(1, group.argsort(stable=True), keys.argsort())
 
-    def _windows(self, run: Run) -> Int[Tensor, " patch"]:
+    def _window(self, run: Run) -> tuple[int, int]:
         rows, columns = run.grid
-        named: dict[Any, Size] = {None: run.grid, "rows": (1, columns), "columns": (rows, 1)}
-        height, width = height_width(named.get(self.within) or self.within)  # type: ignore[arg-type]
-        row, column = grid_coordinates(run.grid, run.given.device).long().unbind(-1)
-        return row // height * columns + column // width
+        if self.within is None:
+            return rows, columns
+        if isinstance(self.within, str):
+            return (1, columns) if self.within == "rows" else (rows, 1)
+        return height_width(self.within)

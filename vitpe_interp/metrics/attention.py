@@ -18,7 +18,6 @@ from vitpe_interp.metrics.reference import (
     MeansWithChance,
     NoRows,
     first_condition,
-    origins_under,
 )
 from vitpe_interp.metrics.seen import Seen
 from vitpe_interp.model.position.scheme import grid_coordinates
@@ -233,7 +232,7 @@ class _Survival(Means):
     def _scores(self, seen: Seen) -> Scores:
         if (permutation := seen.hook.run.permutation) is None:
             return {"positional_score": seen.tensor.new_zeros(seen.tensor.shape[:2])}
-        self.tally.add("moved", (permutation != origins_under(seen, self.first)).sum())
+        self.tally.add("moved", (permutation != seen.hook.run.source(self.first).origins).sum())
         here, there = (_among_patches(each).sqrt() for each in (seen, seen.under(self.first)))
         for roots in (here, there):
             roots.diagonal(dim1=2, dim2=3).zero_()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, final
 
 import numpy as np
+import torch
 from jaxtyping import Shaped
 from torch import Tensor
 
@@ -132,9 +133,10 @@ class Accumulator(ABC):
 
     @final
     def show(self, seen: Seen) -> None:
-        """`update`, with a check that it left the activation alone."""
+        """`update`, in full precision, with a check that it left the activation alone."""
         version = seen.tensor._version
-        self.update(seen)
+        with torch.autocast(seen.tensor.device.type, enabled=False):
+            self.update(seen)
         if seen.tensor._version != version:
             raise ValueError(f"A metric edited {seen.hook.name} in place. It must only read.")
 

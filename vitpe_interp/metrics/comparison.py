@@ -19,7 +19,6 @@ from vitpe_interp.metrics.reference import (
     MeansWithChance,
     NoRows,
     first_condition,
-    origins_under,
 )
 from vitpe_interp.metrics.seen import Seen
 
@@ -92,7 +91,7 @@ class _AcrossConditions(_Alignment):
         self.first, self.by_origin = first, by_origin
 
     def update(self, seen: Seen) -> None:
-        origins, there = origins_under(seen, self.first), seen.under(self.first).patches
+        origins, there = seen.hook.run.source(self.first).origins, seen.under(self.first).patches
         if self.by_origin:
             slots = origins.argsort().gather(1, seen.hook.run.origins)
             there = there.take_along_dim(slots[..., None], 1)

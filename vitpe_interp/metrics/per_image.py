@@ -61,4 +61,14 @@ class PerImageMetric(SiteMetric):
         """Each image's value, under the name that the table will give it."""
 
     def start(self, setup: Setup) -> Accumulator:
-        return Means(self.scores, self.points(setup.model))
+        def checked(seen: Seen) -> Scores:
+            scores = self.scores(seen)
+            for name, values in scores.items():
+                if values.shape != seen.tensor.shape[:1]:
+                    raise ValueError(
+                        f"{self!r} gave {name!r} the shape {tuple(values.shape)}. It must be one "
+                        f"number for each of the {len(seen.tensor)} images."
+                    )
+            return scores
+
+        return Means(checked, self.points(setup.model))

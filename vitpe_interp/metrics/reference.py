@@ -3,15 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from jaxtyping import Int
-from torch import Tensor
-
 from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.metrics.base import Accumulator, Array, Metric, Row, Setup
 from vitpe_interp.metrics.per_image import Means
 from vitpe_interp.metrics.seen import Seen
 
-ORIGINS = "origins"  # stands among a condition's recorded points for its permutation, on its grid
 CHANCE = " by chance"
 
 
@@ -47,14 +43,3 @@ def first_condition(metric: Metric, setup: Setup) -> str:
             "conditions={'intact': [], 'permuted': vi.PermuteTokens()} or the like."
         )
     return setup.conditions[0]
-
-
-def origins_under(seen: Seen, condition: str) -> Int[Tensor, "batch patch"]:
-    """The cell that each slot's content came from under `condition`, which must share the grid."""
-    origins = seen.hook.run.sources[condition][ORIGINS]
-    if origins.shape[1:] != seen.grid:
-        raise ValueError(
-            f"The grid is {tuple(origins.shape[1:])} under {condition!r} and {seen.grid} here, "
-            "so the two cannot be compared token by token."
-        )
-    return origins.flatten(1)

@@ -68,10 +68,6 @@ class Seen:
 
         The two conditions must have the same grid, unless this is the output.
         """
-        tensor = self.hook.run.sources[condition][self.hook.name]
-        if tensor.shape != self.tensor.shape:
-            raise ValueError(
-                f"{self.hook.name} has shape {tuple(tensor.shape)} under {condition!r} and "
-                f"{tuple(self.tensor.shape)} here, so the two cannot be compared token by token."
-            )
+        run, name = self.hook.run, self.hook.name
+        tensor = (run.sources[condition] if name == OUTPUT else run.source(condition)).tensors[name]
         return Seen(tensor, self.hook, self.batch)

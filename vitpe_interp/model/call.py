@@ -13,8 +13,8 @@ from vitpe_interp.config import Size, height_width
 from vitpe_interp.hooks.intervention import Intervention, Interventions, flatten
 from vitpe_interp.hooks.names import Filter, not_running
 from vitpe_interp.hooks.point import Hook, HookFn
-from vitpe_interp.hooks.run import ImageIds, Run
-from vitpe_interp.hooks.scopes import Scope
+from vitpe_interp.hooks.run import ImageIds, Recording, Run
+from vitpe_interp.hooks.scopes import Scope, pairs
 from vitpe_interp.hooks.table import Chain, Finished, HookTable
 from vitpe_interp.memory import require_memory
 from vitpe_interp.model.network import Network
@@ -43,7 +43,7 @@ class CallOptions(TypedDict, total=False):
     grid: Size | None
     image_ids: ImageIds | None
     step: int | Tensor
-    sources: Mapping[str, Mapping[str, Tensor]]
+    sources: Mapping[str, Recording]
 
 
 def resolve(network: Network, interventions: Iterable[Intervention]) -> list[tuple[str, HookFn]]:
@@ -127,7 +127,7 @@ class Call:
         whole = self.start is None and self.stop is None
         self.running = self._points.keys() if whole else set(filter(self._runs, self._points))
         self.chains: dict[str, Chain] = {}
-        own = Scope(flatten(options.get("interventions")), tuple(fwd_hooks), tuple(bwd_hooks))
+        own = Scope(flatten(options.get("interventions")), pairs(fwd_hooks), pairs(bwd_hooks))
         for scope in (*network.scopes.active(), own):
             self._add(scope)
 
@@ -140,14 +140,21 @@ class Call:
         return self.start is None or (name == "hook_positions" and self.network.position.rereads)
 
     def _add(self, scope: Scope) -> None:
-        for name, fn in resolve(self.network, scope.interventions):
+        edits = resolve(self.network, scope.interventions)
+        edits += [(name, fn) for chosen, fn in scope.fwd_hooks for name in self.select(chosen)]
+        for name, fn in edits:
             self.chain(name).edits.append(fn)
-        for names_filter, fn in scope.fwd_hooks:
-            for name in self.select(names_filter):
-                self.chain(name).edits.append(fn)
+            if name == "hook_input":
+                self.chain(name).edits.append(self._follow_size)
         for names_filter, fn in scope.bwd_hooks:
             for name in self.select(names_filter):
                 self.chain(name).grad_edits.append(fn)
+
+    def _follow_size(self, pixels: Tensor, hook: Hook) -> None:
+        """An edit may have resized the pixels. All that comes after must know the new grid."""
+        size = self.network.cfg.patch_size
+        self.run.grid = (pixels.shape[2] // size, pixels.shape[3] // size)
+        _require_memory(self.network, self.run, self.chains)
 
     def select(self, names_filter: Filter) -> list[str]:
         """The points of this call that a filter names."""

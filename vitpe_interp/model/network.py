@@ -41,7 +41,10 @@ _AFTER_ATTENTION = (
 
 @cache
 def _compiled_block() -> Callable[..., Tensor]:
-    return torch.compile(Block.forward, fullgraph=True)
+    # Each model, scheme and shape compiles anew, and torch's own limit is 8 for all of them.
+    roomy = torch._dynamo.config.patch(recompile_limit=256)
+    compiled: Callable[..., Tensor] = roomy(torch.compile(Block.forward))
+    return compiled
 
 
 class Network(nn.Module):

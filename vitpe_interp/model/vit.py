@@ -14,7 +14,7 @@ from vitpe_interp.errors import require_choice
 from vitpe_interp.hooks.intervention import Interventions, flatten
 from vitpe_interp.hooks.names import Filter
 from vitpe_interp.hooks.point import HookFn
-from vitpe_interp.hooks.scopes import Scope
+from vitpe_interp.hooks.scopes import Scope, pairs
 from vitpe_interp.model.cache import ActivationCache
 from vitpe_interp.model.call import Call, CallOptions, HookList, resolve, start_run
 from vitpe_interp.model.layers import Linear
@@ -157,6 +157,8 @@ class HookedViT(Network):
             options: See `CallOptions`.
         """
         call = Call(self, x, options, fwd_hooks)
+        if incl_bwd and torch.is_inference_mode_enabled():
+            raise ValueError("incl_bwd needs gradients, which torch.inference_mode rules out.")
         if incl_bwd is True and (self.head is None or call.stop is not None):
             raise ValueError("This call has no logits. Pass a function of its output as incl_bwd.")
         names = call.select(_all_but_results if names_filter is None else names_filter)
@@ -208,7 +210,7 @@ class HookedViT(Network):
             point.ctx.clear()
 
     def _scope(self, fwd_hooks: HookList, bwd_hooks: HookList, is_permanent: bool = False) -> Scope:
-        scope = Scope((), tuple(fwd_hooks), tuple(bwd_hooks), is_permanent)
+        scope = Scope((), pairs(fwd_hooks), pairs(bwd_hooks), is_permanent)
         for names_filter, _ in scope.fwd_hooks + scope.bwd_hooks:
             self.names.select(names_filter)  # a mistake shows now, not at the next call
         return scope

@@ -12,10 +12,10 @@ from vitpe_interp.analysis.sweeps.cells import Cell, Part
 from vitpe_interp.analysis.sweeps.scores import SOURCE, OutputMean
 from vitpe_interp.hooks.intervention import Intervention
 from vitpe_interp.hooks.point import Hook, HookFn
+from vitpe_interp.hooks.run import Recording
 from vitpe_interp.interventions.activations import Ablate, Patch
 from vitpe_interp.interventions.region import selection
 from vitpe_interp.metrics.base import Accumulator
-from vitpe_interp.metrics.reference import ORIGINS
 from vitpe_interp.metrics.seen import OUTPUT, BatchInfo, Seen
 from vitpe_interp.model.call import Call, CallOptions, resolve
 from vitpe_interp.model.vit import HookedViT
@@ -61,8 +61,8 @@ class Baseline:
             _read(call, {*points, *differentiated}, self.tensors.__setitem__)
         self.run = call.run
 
-    def as_sources(self) -> Mapping[str, Mapping[str, Tensor]]:
-        return {SOURCE: {**self.tensors, ORIGINS: self.run.origins.unflatten(1, self.run.grid)}}
+    def as_sources(self) -> Mapping[str, Recording]:
+        return {SOURCE: Recording(self.tensors, self.run.grid, self.run.origins)}
 
     def hook(self, name: str) -> Hook:
         """A hook of this pass. It holds for every variant too: same images, same permutation."""

@@ -37,12 +37,17 @@ LAYER_POINTS: dict[Signal, str] = {
 AXIS_GAIN = "axis_gain"
 
 
-def _total(signals: Iterable[Tensor], n_tokens: int, *token_axes: int) -> Tensor:
+def _total(signals: Iterable[Tensor], at: Positions, n_tokens: int, *token_axes: int) -> Tensor:
     """The sum of `signals`, with zeros for the prefix tokens of those that leave them out."""
     padded = []
     for signal in signals:
         margins = [0] * (2 * signal.ndim)
         for axis in token_axes:
+            if signal.ndim <= axis or signal.shape[axis] not in (n_tokens, at.coordinates.shape[1]):
+                raise ValueError(
+                    f"A position scheme gave shape {tuple(signal.shape)}. On this {at.grid[0]}×"
+                    f"{at.grid[1]} grid, axis {axis} must count patches or all {n_tokens} tokens."
+                )
             margins[2 * (signal.ndim - 1 - axis)] = n_tokens - signal.shape[axis]
         padded.append(F.pad(signal, margins) if any(margins) else signal)
     return sum(padded[1:], padded[0])
@@ -68,7 +73,7 @@ class LayerPosition:
     def rotate(self, q: Heads, k: Heads, hooks: HookTable) -> tuple[Heads, Heads]:
         if not (schemes := self.providers["angles"]):
             return q, k
-        angles = _total([scheme.angles(self.at) for scheme in schemes], q.shape[1], 1)
+        angles = _total([scheme.angles(self.at) for scheme in schemes], self.at, q.shape[1], 1)
         angles = hooks.shared("hook_rot_angles", angles.expand(-1, -1, q.shape[2], -1), len(q))
         cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)
         # Naver pairs neighbouring channels; DINOv3 pairs the first half with the second.
@@ -84,13 +89,15 @@ class LayerPosition:
     def bias(self, q: Heads, k: Heads, hooks: HookTable) -> Pairs | None:
         if not (schemes := self.providers["bias"]):
             return None
-        bias = _total([scheme.bias(self.at, q, k) for scheme in schemes], q.shape[1], 2, 3)
+        bias = _total([scheme.bias(self.at, q, k) for scheme in schemes], self.at, q.shape[1], 2, 3)
         return hooks.shared("hook_pos_bias", bias.to(q).expand(-1, q.shape[2], -1, -1), len(q))
 
     def add_values(self, z: Heads, pattern: Pairs, hooks: HookTable) -> Heads:
         if not (schemes := self.providers["values"]):
             return z
-        values = _total([scheme.values(self.at, pattern) for scheme in schemes], z.shape[1], 1)
+        values = _total(
+            [scheme.values(self.at, pattern) for scheme in schemes], self.at, z.shape[1], 1
+        )
         return z + hooks.shared("hook_pos_values", values.to(z), len(z))
 
     def finish(self, resid_pre: Stream, resid: Stream, hooks: HookTable) -> Stream:
@@ -102,7 +109,7 @@ class LayerPosition:
             parts.append(F.pad(-written, (resid.shape[-1] - held, 0)))
         if not parts:
             return resid
-        added = _total(parts, resid.shape[1], 1).to(resid)
+        added = _total(parts, self.at, resid.shape[1], 1).to(resid)
         return resid + hooks.shared("hook_pos_out", added, len(resid))
 
 
@@ -166,7 +173,7 @@ class PositionEncoding(nn.Module):
         ]
         if self.prefix_table is not None:
             parts.append(self.clear_held(F.pad(self.prefix_table, (0, 0, 0, n_patches)))[None])
-        return _total(parts or [at.gain.new_zeros(1, n_tokens, self.cfg.d_model)], n_tokens, 1)
+        return _total(parts or [at.gain.new_zeros(1, n_tokens, self.cfg.d_model)], at, n_tokens, 1)
 
     def stored_table(self, device: torch.device) -> Float[Tensor, "token d_model"]:
         """`model.W_pos`."""
