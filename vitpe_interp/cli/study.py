@@ -1,5 +1,6 @@
 """`vitpe-interp study`."""
 
+import sys
 from functools import reduce
 from pathlib import Path
 from typing import Annotated
@@ -28,7 +29,7 @@ def study(
     Args:
         source: A TOML file, or a preset: quick, geometry, anchoring, encodings, nopos, manifold.
         data: A named data set, or a folder with a training and a test split.
-        out: Models go in OUT/runs, shared by all studies, and the report in OUT/<study>.
+        out: Models go in OUT/runs, shared by all studies, and the report in OUT/NAME.
         seeds: How many seeds, counted from 0.
         epochs: Epochs for every run.
         runs: Only these runs. Claims that need another read "not run".
@@ -41,7 +42,7 @@ def study(
     if show:
         if any(given is not None for given in (data, seeds, epochs, runs, limit, settings)):
             raise ValueError("--print shows the file as it is, and takes no overrides.")
-        print(read_text(path), end="")
+        _print_utf8(read_text(path))
         return
 
     from vitpe_interp.distributed import is_main
@@ -55,6 +56,10 @@ def study(
     )
     result = run_study(loaded, out, device=device)
     if is_main():
-        for row in result.claims.itertuples():
-            print(f"{row.verdict:9} {row.claim} [{row.rule}]")
-        print(result.folder / "report.html")
+        lines = [f"{row.verdict:9} {row.claim} [{row.rule}]" for row in result.claims.itertuples()]
+        _print_utf8("\n".join([*lines, f"{result.folder / 'report.html'}\n"]))
+
+
+def _print_utf8(text: str) -> None:
+    """Whatever the locale: a study that is printed into a file must be UTF-8 to be read again."""
+    sys.stdout.buffer.write(text.encode())

@@ -92,7 +92,7 @@ class Claim:
         if not means.map(math.isfinite).all():
             return {"verdict": "undefined"}
         margins = means.map(self._margin)
-        layer = margins.idxmin()
+        layer = int(margins.index[int(margins.argmin())])
         return {
             "value": means[layer],
             "deviation": values[layer].std(),

@@ -14,12 +14,12 @@ from vitpe_interp.viz.curves import curves, intervals
 from vitpe_interp.viz.page import cell_text
 from vitpe_interp.viz.probes import probe_predictions
 from vitpe_interp.viz.similarity import similarity_matrices
-from vitpe_interp.viz.style import AS_TEXT
+from vitpe_interp.viz.style import AS_TEXT, figure_of
 from vitpe_interp.viz.tables import metric_label
 
 # Arrays that a section can show, and a metric that is always measured with each.
 _PICTURES = {"similarity": "ssdc", "probe_predictions": "probe_distance"}
-_TITLE_WIDTH = 44  # characters
+_TITLE_WIDTH = 50  # characters
 
 Shown = Figure | Axes | pd.DataFrame
 
@@ -43,8 +43,8 @@ def shown(selection: Selection, table: pd.DataFrame, result: StudyResult) -> Ite
     keys = ["run", "condition", "layer"]
     rows = over_seeds(values, keys).merge(values.groupby(keys)["chance"].mean().reset_index())
     varying = [column for column in ("run", "condition") if rows[column].nunique() > 1]
-    fixed = {column: rows[column].iloc[0] for column in ("run", "condition")}
-    title = replace(selection, **fixed | dict.fromkeys(varying)).words()
+    run, condition = (None if key in varying else rows[key].iloc[0] for key in keys[:2])
+    title = replace(selection, run=run, condition=condition).words()
     lines = rows.assign(
         metric=selection.metric,
         line=rows[varying or ["run"]].agg(", ".join, axis=1),
@@ -55,7 +55,7 @@ def shown(selection: Selection, table: pd.DataFrame, result: StudyResult) -> Ite
     label = metric_label(selection.metric) + (" ÷ chance" if selection.per_chance else "")
     if (rows["layer"] != NO_LAYER).all():
         ax = curves(lines, selection.metric, by="line")
-        yield _titled(ax, title[1:], ylabel=label)
+        yield _titled(ax, title[1:], ylabel=label.replace(" ÷", "\n÷"))
         return
     if len(varying) == 1:
         ax = intervals(lines.drop(columns="layer"), selection.metric, by="line")
@@ -65,8 +65,9 @@ def shown(selection: Selection, table: pd.DataFrame, result: StudyResult) -> Ite
 
 
 def _titled(ax: Axes, words: list[str], **labels: str) -> Axes:
-    ax.set_title(textwrap.fill(", ".join(words), _TITLE_WIDTH), fontsize="medium", **AS_TEXT)
-    ax.set(**labels)
+    title = textwrap.fill(", ".join(words), _TITLE_WIDTH)
+    figure_of(ax).suptitle(title, fontsize="medium", **AS_TEXT)
+    ax.set(title="", **labels)
     return ax
 
 

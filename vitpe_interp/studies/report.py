@@ -103,7 +103,7 @@ def _verdicts(claims: pd.DataFrame, beside: str | None) -> Section:
         {
             "Claim": claims["claim"].where(is_first, ""),
             "Published": claims["published"].where(is_first, ""),
-            "Rule": claims["rule"],
+            "Rule": claims["rule"].str.replace(r"([<>≤≥]) ", "\\1\N{NO-BREAK SPACE}", regex=True),
             "Measured": _measured(claims),
             "Verdict": claims["verdict"],
         }
@@ -125,7 +125,7 @@ def _what_was_run(study: Study, result: StudyResult) -> Section:
     for name, run in study.runs.items():
         records = [model for model in result.about["models"] if model["run"] == name]
         recipes = [record["recipe"] for record in records if record["recipe"]]
-        settings = (f"{r['epochs']} × batch {r['batch_size']}, {r['precision']}" for r in recipes)
+        settings = (f"{r['epochs']}, batch {r['batch_size']}, {r['precision']}" for r in recipes)
         models.append(
             {
                 "Run": name,

@@ -168,8 +168,8 @@ def _collect(
     about = {
         "title": study.title,
         "seeds": list(study.seeds),
-        "train_images": f"{len(job.images):,} from {job.images.description}",
-        "test_images": f"{len(test_images):,} from {test_images.description}",
+        "train_images": f"{len(job.images):,} images from {job.images.description}",
+        "test_images": f"{len(test_images):,} images from {test_images.description}",
         "measured_on": sorted(measured_on),
         "n_images": {name: len(images) for name, (_, images) in measurements.items()},
         "models": models,

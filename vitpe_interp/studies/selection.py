@@ -84,11 +84,8 @@ class Selection:
             rows = rows.assign(value=(rows["value"] - there).abs(), chance=float("nan"))
         rows = rows.assign(layer=rows["layer"].fillna(NO_LAYER).astype(int))
         keys = ["run", "condition", "seed"]
-        lines = rows.groupby(keys, sort=False)
-        return pd.concat(
-            [self._layers(line).assign(**dict(zip(keys, key, strict=True))) for key, line in lines],
-            ignore_index=True,
-        )
+        lines = {key: self._layers(line) for key, line in rows.groupby(keys, sort=False)}
+        return pd.concat(lines, names=keys).reset_index(keys).reset_index(drop=True)
 
     def words(self) -> list[str]:
         """What was selected, as short phrases."""
@@ -103,7 +100,8 @@ class Selection:
         return [word for word in (*named, depth) if word]
 
     def _layers(self, line: pd.DataFrame) -> pd.DataFrame:
-        by_layer = line.groupby("layer")[["value", "chance"]].agg(lambda x: x.mean(skipna=False))
+        heads = line.groupby("layer")[["value", "chance"]]
+        by_layer = heads.mean().where(heads.count().eq(heads.size(), axis=0))
         if (self.layer is not None or self.reduce) and list(by_layer.index) == [NO_LAYER]:
             raise ValueError(f"{self.metric!r} has no layers. Leave out layer and reduce.")
         if self.layer is not None:

@@ -63,14 +63,16 @@ def public_value(base: type[T], entry: str | Table) -> T:
     if "type" not in settings:
         raise ValueError(f'{entry!r} needs a type, as in {{type = "SSDC", site = "ln1_out"}}.')
     name = settings.pop("type")
+    public: list[str] = vars(vitpe_interp)["__all__"]
 
     def fits(name: str) -> bool:
         found = getattr(vitpe_interp, name)
         return isinstance(found, type) and issubclass(found, base) and not inspect.isabstract(found)
 
-    if name not in vitpe_interp.__all__ or not fits(name):  # type: ignore[attr-defined]
-        choices = filter(fits, vitpe_interp.__all__)  # type: ignore[attr-defined]
-        raise ValueError(unknown(base.__name__.lower(), name, choices))
+    if name not in public or not fits(name):
+        raise ValueError(
+            unknown(base.__name__.lower(), name, [each for each in public if fits(each)])
+        )
     with within(name):
         value: T = build(getattr(vitpe_interp, name), settings)
     return value
