@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from vitpe_interp import storage
+from vitpe_interp.data.images import Images
 
 _SETTINGS, _STATE = "training.json", "training.safetensors"
 _SECONDS_BETWEEN_SAVES = 3.0
@@ -20,6 +21,8 @@ _SECONDS_BETWEEN_SAVES = 3.0
 
 def digest(value: object) -> str:
     """A hash of a value's whole content, which a `repr` abbreviates."""
+    if isinstance(value, Images):
+        return value.fingerprint
     if isinstance(value, Tensor):
         value = value.detach().cpu().double().numpy()
     if isinstance(value, np.ndarray):
