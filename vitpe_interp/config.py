@@ -60,6 +60,9 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         _normalise_fields(self)
+        height_width(self.resize)
+        if len(self.mean) != 3 or len(self.std) != 3 or 0 in self.std:
+            raise ValueError("mean and std need a value for each of 3 channels, and no std is 0.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -59,8 +59,10 @@ def local_device(device: str | torch.device | None) -> torch.device:
         chosen = torch.device(device or "cpu")
     except RuntimeError:
         raise ValueError(f"Unknown device {device!r}. Try 'cpu', 'cuda' or 'cuda:1'.") from None
-    if chosen.type == "cuda":
-        if not torch.cuda.is_available():
-            raise ValueError(f"device={device!r} was asked for, and torch sees no GPU.")
+    if chosen.type not in ("cpu", "meta"):
+        present = torch.accelerator.current_accelerator(check_available=True)
+        count = torch.accelerator.device_count() if present and present.type == chosen.type else 0
+        if (chosen.index or 0) >= count:
+            raise ValueError(f"device={device!r} was asked for, and torch sees no such GPU.")
         world()
     return chosen

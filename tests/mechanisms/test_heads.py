@@ -124,3 +124,11 @@ def test_nothing_depends_on_batch_size():
         for size in (3, 11)
     )
     np.testing.assert_allclose(one.value, other.value, atol=1e-5)
+
+
+def test_a_uniform_causal_head_is_not_positional():
+    model = small_model("none", causal=True)
+    model.add_hook("q", lambda q, hook: 0 * q)
+    conditions = {"intact": [], "permuted": vi.PermuteTokens()}
+    table = vi.measure(model, noise_images(), vi.PositionalScore(), conditions).table
+    assert table.value.abs().max() < 1e-5

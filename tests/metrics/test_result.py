@@ -122,3 +122,10 @@ def test_a_second_writer_is_turned_away(tmp_path):
         done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True)
     assert b"Another process is writing to" in done.stderr
     assert not (tmp_path / "a").exists()
+
+
+def test_another_programs_result_is_left_alone(result, tmp_path):
+    (tmp_path / "result.json").write_text("[1]")
+    with pytest.raises(FileExistsError, match="not a stored Result"):
+        result.save(tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["[1]"]

@@ -181,7 +181,7 @@ def test_a_saved_probe_scores_only_images_that_it_has_not_seen(kind, tmp_path):
     assert list(last.readouts) == [2]
     assert set(vi.measure(model, images[::-1], last).table.n_images) == {10}
     assert set(vi.measure(model, noise_images(7, seed=9), last).table.n_images) == {7}
-    with pytest.raises(vi.NotApplicableError, match="every one of these images"):
+    with pytest.raises(vi.NotApplicableError, match="No image is left to score"):
         vi.measure(model, images[next(iter(split(images)))], last)
 
 
@@ -208,3 +208,13 @@ def test_bad_settings_are_refused():
         vi.measure(small_model(), noise_images(), vi.PositionProbe(kind="mlp", budget_mb=1e-5))
     with pytest.raises(vi.NotApplicableError, match="has one row"):
         vi.measure(small_model(image_size=(4, 16)), noise_images(), vi.PositionProbe(target="row"))
+
+
+def test_a_copy_of_a_fitting_image_is_never_scored():
+    model, distinct = small_model("none"), list(noise_images(10))
+    probe = vi.PositionProbe(layers=0)
+    table = vi.measure(model, distinct[:1] * 30 + distinct, probe).table
+    assert table.n_images.max() < 8
+    assert table.query("metric == 'probe_accuracy'").value.item() < 0.3
+    with pytest.raises(vi.NotApplicableError, match="a copy of it"):
+        vi.measure(model, distinct[:1] * 20, probe)

@@ -43,9 +43,23 @@ def test_it_never_replaces_another_model(tmp_path, capsys):
     assert "already holds a model" in capsys.readouterr().err
 
 
+def test_it_never_replaces_a_model_that_was_changed_since(tmp_path, capsys):
+    assert command(tmp_path) == 0
+    tuned = vi.HookedViT.from_pretrained(tmp_path)
+    tuned.W_pos.data.zero_()
+    tuned.save_pretrained(tmp_path)
+    assert command(tmp_path) == 1
+    assert not vi.HookedViT.from_pretrained(tmp_path).W_pos.any()
+
+
 @pytest.mark.parametrize(
     ("data", "extra", "message"),
-    [("shapes", "--scheme rop", "Did you mean 'rope'"), ("sample", "", "needs labels")],
+    [
+        ("shapes", "--scheme rop", "Did you mean 'rope'"),
+        ("sample", "", "needs labels"),
+        ("shapes", "--device xpu:7", "no such GPU"),
+        ("shapes", "--d-mlp 100000000000", "GB"),
+    ],
 )
 def test_mistakes_end_in_a_message(tmp_path, capsys, data, extra, message):
     assert command(tmp_path, extra, data) == 1
@@ -58,3 +72,8 @@ def test_help_does_not_import_torch():
         "sys.exit('torch' in sys.modules)"
     )
     assert b"--permute" in subprocess.check_output([sys.executable, "-c", code])
+
+
+def test_it_does_not_score_the_training_images(tmp_path, capsys):
+    assert main(["train", "shapes", "--eval-data", "shapes", "--out", str(tmp_path)]) == 1
+    assert "among the training images" in capsys.readouterr().err

@@ -9,6 +9,7 @@ import vitpe_interp as vi
 from tests.helpers import noise_images, small_model
 from vitpe_interp import storage
 from vitpe_interp.training import resume
+from vitpe_interp.training.digest import digest
 
 RESULTS = ["epoch", "loss", "train_accuracy", "eval_accuracy", "lr"]
 
@@ -78,7 +79,7 @@ def test_settings_that_print_alike_are_told_apart():
     order = list(range(64))
     one, other = (vi.PermuteTokens(permutation=p) for p in (order, [*order[:62], 63, 62]))
     assert repr(one) == repr(other)
-    assert resume.digest(one) != resume.digest(other)
+    assert digest(one) != digest(other)
 
 
 def test_a_truncated_checkpoint_is_named(tmp_path):
@@ -114,3 +115,28 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
         with pytest.raises(OSError, match="Another process"):
             run(tmp_path)
         other.communicate(b"\n")
+
+
+def test_a_users_edited_code_or_attribute_is_another_run(tmp_path):
+    class Scale(vi.Intervention):
+        def __init__(self, factor):
+            self.factor = factor
+
+        def resolve(self, model):
+            return [("pos_embed", lambda table, hook: self.factor * table)]
+
+    def train(factor):
+        model = small_model("ramp", n_layers=1)
+        vi.train(model, noise_images(), interventions=Scale(factor), epochs=1, checkpoint=tmp_path)
+
+    class Ramp(vi.PositionScheme, name="ramp"):
+        def embed(self, at):
+            return at.coordinates[..., :1].expand(-1, -1, 32)
+
+    train(1)
+    train(1)
+    with pytest.raises(ValueError, match="interventions"):
+        train(0)
+    Ramp.embed = lambda self, at: at.coordinates[..., 1:].expand(-1, -1, 32)
+    with pytest.raises(ValueError, match="the code of ramp"):
+        train(1)

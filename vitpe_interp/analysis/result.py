@@ -158,6 +158,9 @@ class Result:
         }
         files = {arrays_file: packed, "result.json": storage.versioned_json(content)}
         with storage.claim(folder) as path:
+            earlier = path / "result.json"
+            if earlier.is_file() and b'"format_version"' not in earlier.read_bytes():
+                raise FileExistsError(f"{earlier} is not a stored Result. Choose another folder.")
             table = {"table.csv": storage.csv_text(self.table)}
             storage.write_files(path, {**files, **table, **(extra or {})})  # type: ignore[dict-item]
             for stale in set(path.glob(f"arrays-{'[0-9a-f]' * 16}.safetensors")) - {

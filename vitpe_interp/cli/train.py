@@ -64,10 +64,13 @@ def train(
         device: Such as cpu or cuda.
     """
     from vitpe_interp import storage
+    from vitpe_interp.checkpoints.native import require_replaceable
+    from vitpe_interp.data.images import require_held_out
     from vitpe_interp.data.load import load_images
     from vitpe_interp.distributed import is_main, local_device
     from vitpe_interp.interventions.tokens import PermuteTokens
     from vitpe_interp.training import loop
+    from vitpe_interp.training.resume import holds_weights
 
     given = {
         "epochs": epochs,
@@ -79,7 +82,8 @@ def train(
     }
     out, target = out.expanduser(), local_device(device)
     checkpoint = out / "checkpoint"
-    if any(out.glob("*.safetensors")) and not any(checkpoint.glob("*.safetensors")):
+    require_replaceable(out)
+    if not all(holds_weights(checkpoint, path) for path in out.glob("*.safetensors")):
         raise FileExistsError(f"{out} already holds a model. Choose another folder with --out.")
 
     images = load_images(data, split=split, limit=limit)
@@ -88,6 +92,7 @@ def train(
         images, eval_images = images.split(_VALIDATION_SHARE)
     else:
         eval_images = load_images(eval_data or data, split=eval_split)
+        require_held_out(eval_images, images)
     cfg = HookedViTConfig(
         pos_encoding=scheme.split("+") if "+" in scheme else scheme,
         image_size=image_size,

@@ -147,6 +147,20 @@ class Images:
         return np.random.default_rng(seed).permutation(len(distinct))[group_of]
 
 
+def require_held_out(evaluation: Images, training: Images) -> None:
+    """Raise if most of `evaluation` is among `training`. Real splits share a few duplicates."""
+    sample = evaluation.sample(32)
+    unseen = {sample.source.content(row) for row in sample.rows.tolist()}
+    n_distinct = len(unseen)
+    for row in training.rows.tolist():
+        unseen.discard(training.source.content(row))
+    if len(unseen) < n_distinct / 2:
+        raise ValueError(
+            f"The images to score, from {evaluation.description}, are among the training images. "
+            "Name a split that training does not see."
+        )
+
+
 def with_labels(images: Images, labels: Any, classes: Sequence[str] | None) -> Images:
     """`images` with checked labels: whole numbers (-1 or None for no label) or class names."""
     if isinstance(classes, str):

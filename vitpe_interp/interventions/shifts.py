@@ -3,7 +3,6 @@
 import importlib.resources
 import io
 import math
-import os
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
@@ -184,10 +183,8 @@ class Stylize(Shift):
     def __post_init__(self) -> None:
         super().__post_init__()
         _require_amount("alpha", self.alpha, 1)
-        if self.styles is not None:
-            images = self._images  # a wrong path shows now, not in the middle of a run
-            if not isinstance(self.styles, str | os.PathLike):
-                object.__setattr__(self, "styles", images)
+        if self.styles is not None:  # a wrong path shows now, not in the middle of a run
+            object.__setattr__(self, "styles", load_images(self.styles))
 
     @cached_property
     def _images(self) -> Images:

@@ -221,13 +221,14 @@ class PositionalScore(_HeadMetric):
 
     def start(self, setup: Setup) -> Accumulator:
         first, points = first_condition(self, setup), self._patterns(setup)
-        return NoRows() if setup.condition == first else _Survival(points, first)
+        causal = setup.model.cfg.causal
+        return NoRows() if setup.condition == first else _Survival(points, first, causal)
 
 
 class _Survival(Means):
-    def __init__(self, points: Sequence[str], first: str) -> None:
+    def __init__(self, points: Sequence[str], first: str, causal: bool) -> None:
         super().__init__(self._scores, points, {first: points})
-        self.first = first
+        self.first, self.causal = first, causal
 
     def _scores(self, seen: Seen) -> Scores:
         if (permutation := seen.hook.run.permutation) is None:
@@ -236,7 +237,9 @@ class _Survival(Means):
         here, there = (_among_patches(each).sqrt() for each in (seen, seen.under(self.first)))
         for roots in (here, there):
             roots.diagonal(dim1=2, dim2=3).zero_()
-        by_chance = here.sum(-1) * there.sum(-1) / (here.shape[-1] - 1)
+        earlier = torch.arange(here.shape[-1], device=here.device)
+        n_keys = earlier.clamp(min=1) if self.causal else len(earlier) - 1
+        by_chance = here.sum(-1) * there.sum(-1) / n_keys
         return {"positional_score": (here.mul_(there).sum(-1) - by_chance).mean(-1)}
 
     def finish(self) -> Iterator[Row | Array]:

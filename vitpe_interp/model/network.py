@@ -15,6 +15,7 @@ from vitpe_interp.hooks.names import Names
 from vitpe_interp.hooks.run import Run
 from vitpe_interp.hooks.scopes import Scopes
 from vitpe_interp.hooks.table import NO_HOOKS, HookTable
+from vitpe_interp.memory import require_memory
 from vitpe_interp.model.block import Block
 from vitpe_interp.model.layers import LayerNorm, Linear
 from vitpe_interp.model.points import gain_points, hook_points
@@ -58,6 +59,8 @@ class Network(nn.Module):
 
     def __init__(self, cfg: HookedViTConfig, weights: Mapping[str, Tensor] | None = None) -> None:
         super().__init__()
+        n_bytes = 4 * cfg.n_layers * cfg.d_model * (4 * cfg.d_model + 2 * cfg.d_mlp)
+        require_memory(n_bytes, torch.get_default_device(), "This model", "Make it smaller.")
         self.cfg = cfg
         self.patch_embed = Linear(3 * cfg.patch_size**2, cfg.d_model)
         self.prefix_tokens = nn.Parameter(torch.empty(cfg.n_prefix, cfg.d_model))

@@ -3,8 +3,7 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, final
@@ -15,24 +14,12 @@ from vitpe_interp import storage
 from vitpe_interp.analysis.measure import measure
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.data.images import Images
-from vitpe_interp.hooks.intervention import Intervention
 from vitpe_interp.model.vit import HookedViT
 from vitpe_interp.studies.study import RUNS_FOLDER, Measurement, Run
+from vitpe_interp.training.digest import digest, scheme_code
 from vitpe_interp.training.loop import count_classes, hardware, new_model, train
-from vitpe_interp.training.resume import digest
 
 _RECORD = "run.json"  # written last, so it marks a whole model
-
-
-def _digests(edits: Sequence[Intervention]) -> list[str]:
-    """Images that an intervention holds, such as styles, count by their content."""
-
-    def content(edit: Any) -> Any:
-        values = {spec.name: getattr(edit, spec.name) for spec in fields(edit)}
-        held = {key: each.fingerprint for key, each in values.items() if isinstance(each, Images)}
-        return [type(edit).__name__, values | held] if held else edit
-
-    return [digest(content(edit)) for edit in edits]
 
 
 @final
@@ -56,7 +43,8 @@ class Job:
         return {
             "model": self.cfg.to_dict() | {"pos_encoding": self.cfg.schemes},
             "recipe": None if recipe is None else asdict(replace(recipe, seed=self.seed)),
-            "interventions": _digests(self.run.interventions),
+            "interventions": [digest(edit) for edit in self.run.interventions],
+            **scheme_code(self.cfg),
             "seed": self.seed,
             "data": self.images.fingerprint,
         }
@@ -105,7 +93,7 @@ class Job:
 
     def measurement_folder(self, measurement: Measurement, images: Images) -> Path:
         # A list, since the order of the conditions decides what fragility is measured against.
-        conditions = [(name, _digests(edits)) for name, edits in measurement.conditions.items()]
+        conditions = list(measurement.conditions.items())
         key = digest([measurement.metrics, conditions, images.fingerprint])
         return self.folder / "measured" / key
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from vitpe_interp.config import HookedViTConfig, Preprocessing
-from vitpe_interp.data.load import load_images
 from vitpe_interp.data.named import NAMES
 from vitpe_interp.errors import require_choice, require_positive
 from vitpe_interp.hooks.intervention import Intervention
@@ -116,7 +115,8 @@ def load_study(
 
 
 def _located(source: str, base: Path) -> str:
-    return source if source in NAMES else str(base / Path(source).expanduser())
+    path = base / Path(source).expanduser()
+    return source if source in NAMES and not path.exists() else str(path)
 
 
 def _has_large_images(data: Data) -> bool:
@@ -193,9 +193,7 @@ def _interventions(entries: _Entries, base: Path) -> tuple[Intervention, ...]:
     def opened(entry: str | Table) -> str | Table:
         if isinstance(entry, str) or "styles" not in entry:
             return entry
-        return entry | {
-            "styles": load_images(_located(typed("styles", entry["styles"], str), base))
-        }
+        return entry | {"styles": _located(typed("styles", entry["styles"], str), base)}
 
     return tuple(public_value(Intervention, opened(entry)) for entry in entries)  # type: ignore[type-abstract]
 

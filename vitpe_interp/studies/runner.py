@@ -13,7 +13,7 @@ import torch
 from vitpe_interp import distributed, storage
 from vitpe_interp.analysis.measure import MIN_IMAGES_TO_FIT, measure
 from vitpe_interp.analysis.result import Result
-from vitpe_interp.data.images import Images
+from vitpe_interp.data.images import Images, require_held_out
 from vitpe_interp.model.call import resolve
 from vitpe_interp.studies.claims import judge
 from vitpe_interp.studies.jobs import Job
@@ -56,6 +56,7 @@ def run_study(
     out, on = Path(out).expanduser().resolve(), distributed.local_device(device)
     rank, n_ranks = distributed.world()
     train_images, test_images = study.data.train(), study.data.test()
+    require_held_out(test_images, train_images)
     measurements = {
         name: (block, test_images.sample(block.limit or len(test_images)))
         for name, block in study.measurements.items()

@@ -9,6 +9,7 @@ import pandas as pd
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.data.images import Images
 from vitpe_interp.data.load import load_images
+from vitpe_interp.data.named import NAMES, read_named
 from vitpe_interp.errors import require_positive
 from vitpe_interp.hooks.intervention import Intervention
 from vitpe_interp.metrics.base import Metric
@@ -37,10 +38,15 @@ class Data:
             raise ValueError(f"train_split and test_split are both {self.test_split!r}.")
 
     def train(self) -> Images:
-        return load_images(self.source, split=self.train_split, limit=self.train_limit)
+        return self._split(self.train_split, self.train_limit)
 
     def test(self) -> Images:
-        return load_images(self.source, split=self.test_split, limit=self.test_limit)
+        return self._split(self.test_split, self.test_limit)
+
+    def _split(self, split: str, limit: int | None) -> Images:
+        if self.source in NAMES:  # whatever the working directory holds under that name
+            return load_images(read_named(self.source, split), limit=limit)
+        return load_images(self.source, split=split, limit=limit)
 
 
 @final

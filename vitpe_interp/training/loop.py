@@ -25,10 +25,11 @@ from vitpe_interp.model.call import resolve
 from vitpe_interp.model.vit import HookedViT
 from vitpe_interp.storage import StrPath, claim
 from vitpe_interp.training.augment import random_crop
+from vitpe_interp.training.digest import digest, scheme_code
 from vitpe_interp.training.feed import Feed
 from vitpe_interp.training.gpu import accelerated
 from vitpe_interp.training.recipe import Recipe
-from vitpe_interp.training.resume import Checkpoint, digest
+from vitpe_interp.training.resume import Checkpoint
 from vitpe_interp.training.step import MixedPrecision, Step
 
 _COLUMNS = [
@@ -99,6 +100,7 @@ def train(
             settings = {
                 **asdict(recipe),
                 **replace(cfg, provenance={}).to_dict(),
+                **scheme_code(cfg),
                 "images": images.fingerprint,
                 "eval_images": None if eval_images is None else eval_images.fingerprint,
                 "interventions": [f"{type(edit).__name__} {digest(edit)}" for edit in edits],

@@ -1,42 +1,27 @@
 """A run's checkpoint: what the run is, and how far it has come."""
 
-import hashlib
 import json
 import time
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, final
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from vitpe_interp import storage
-from vitpe_interp.data.images import Images
+from vitpe_interp.training.digest import digest
 
 _SETTINGS, _STATE = "training.json", "training.safetensors"
 _SECONDS_BETWEEN_SAVES = 3.0
 
 
-def digest(value: object) -> str:
-    """A hash of a value's whole content, which a `repr` abbreviates."""
-    if isinstance(value, Images):
-        return value.fingerprint
-    if isinstance(value, Tensor):
-        value = value.detach().cpu().double().numpy()
-    if isinstance(value, np.ndarray):
-        content = repr(value.shape).encode() + value.tobytes()
-    elif is_dataclass(value):
-        parts = [getattr(value, spec.name) for spec in fields(value)]
-        content = (type(value).__name__ + digest(parts)).encode()
-    elif isinstance(value, Mapping):
-        content = digest(sorted(value.items(), key=lambda item: str(item[0]))).encode()
-    elif isinstance(value, list | tuple):
-        content = " ".join(map(digest, value)).encode()
-    else:
-        content = repr(value).encode()
-    return hashlib.sha256(content).hexdigest()[:16]
+def holds_weights(folder: Path, weights_file: Path) -> bool:
+    """Whether the checkpoint in `folder` has these very weights, so that they cannot be lost."""
+    if not (folder / _STATE).exists():
+        return False
+    saved, weights = storage.read_tensors(folder / _STATE), storage.read_tensors(weights_file)
+    return all(name in saved and torch.equal(saved[name], w) for name, w in weights.items())
 
 
 @final

@@ -21,7 +21,7 @@ class Inputs:
     """Pixels or images behind one interface.
 
     Attributes:
-        images: For metrics. With pixels, blanks that have their number and no labels.
+        images: For metrics. With pixels, distinct stand-ins that have their number and no labels.
         draw_ids: What each image's random draws depend on: as in a direct call for pixels, and
             as in `measure` for images.
     """
@@ -34,8 +34,8 @@ class Inputs:
             self.draw_ids = torch.arange(len(self.images), device=model.device)
         else:
             self.draw_ids = content_ids(start_run(model, given).given)
-            blanks = load_images(np.zeros((len(given), 8, 8, 3), np.uint8))
-            self.images = replace(blanks, description="a tensor of pixels")
+            noise = np.random.default_rng(0).integers(0, 256, (len(given), 8, 8, 3), np.uint8)
+            self.images = replace(load_images(noise), description="a tensor of pixels")
 
     def __len__(self) -> int:
         return len(self.images)

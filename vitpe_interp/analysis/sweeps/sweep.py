@@ -21,6 +21,7 @@ from vitpe_interp.hooks.names import Indices
 from vitpe_interp.interventions.region import Where
 from vitpe_interp.memory import require_memory
 from vitpe_interp.metrics.base import Accumulator, Metric, Setup
+from vitpe_interp.metrics.probes.fitted import FittedProbe
 from vitpe_interp.metrics.seen import BatchInfo
 from vitpe_interp.model.call import CallOptions, resolve
 from vitpe_interp.model.streaming import default_batch_size, progress_bar
@@ -85,6 +86,8 @@ def patching_sweep(
     _require_a_difference(source, target, source_images, ablate)
     plan = Plan(model, over, point, layers, heads, regions)
     inputs, metric = Inputs(model, images), as_metric(score)
+    if isinstance(metric, FittedProbe) and inputs.pixels is not None:
+        raise ValueError("A fitted probe must recognise its own images. Pass images, not pixels.")
     others = None if source_images is None else Inputs(model, source_images)
     if others is not None and len(others) not in (1, len(inputs)):
         raise ValueError(

@@ -9,10 +9,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.metrics.base import Accumulator, Array, Metric, Row, Setup
 from vitpe_interp.metrics.probes.readout import Readout
-from vitpe_interp.metrics.probes.scoring import add_scores, findings, image_marks
+from vitpe_interp.metrics.probes.scoring import add_scores, findings, unseen_rows
 from vitpe_interp.metrics.probes.task import Task
 from vitpe_interp.metrics.seen import Seen
 
@@ -123,18 +122,11 @@ class _Applying(Accumulator):
         if seen.grid != task.grid:
             raise ValueError(f"The probe was fitted on grid {task.grid}, and this is {seen.grid}.")
         if seen.hook.name == self.points[0]:
-            marks = map(tuple, image_marks(self.setup.images, seen.batch.ids).tolist())
-            rows = [row for row, mark in enumerate(marks) if mark not in self.probe.fitted_on]
-            self.unseen = seen.batch.ids.new_tensor(rows)
+            self.unseen = unseen_rows(self.setup.images, seen.batch.ids, self.probe.fitted_on)
             self.labels = task.labels(seen.hook.run, self.setup.seed)
-        if len(self.unseen):
-            readouts = [self.readouts[seen.hook.layer()]] * 2
-            add_scores(self.tally, seen, task, readouts, self.labels, self.unseen)
+        readouts = [self.readouts[seen.hook.layer()]] * 2
+        add_scores(self.tally, seen, task, readouts, self.labels, self.unseen)
 
     def finish(self) -> Iterator[Row | Array]:
-        if not self.tally.sums:
-            raise NotApplicableError(
-                "The probe was fitted or tuned on every one of these images, so none can score it."
-            )
         for layer in self.readouts:
             yield from findings(self.tally, layer, self.probe.task)

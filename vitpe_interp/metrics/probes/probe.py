@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, Literal, final
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from vitpe_interp.metrics.probes.fitted import stored_arrays
 from vitpe_interp.metrics.probes.linear import add_sums, fit_linear
 from vitpe_interp.metrics.probes.mlp import fit_mlp, keep_tokens
 from vitpe_interp.metrics.probes.readout import Readout
-from vitpe_interp.metrics.probes.scoring import add_scores, findings, image_marks
+from vitpe_interp.metrics.probes.scoring import add_scores, findings, image_marks, unseen_rows
 from vitpe_interp.metrics.probes.task import AXES, SUBJECTS, Task
 from vitpe_interp.metrics.seen import Seen
 
@@ -80,7 +81,8 @@ class _Probing(Accumulator):
         self.task: Task
         self.labels: Tensor
         self.readouts: dict[int, list[Readout]] = {}
-        self.marks: Tensor
+        self.unseen: Tensor
+        self.marks: set[tuple[int, ...]] = set()
 
     def _require_memory(self, bytes_per_token: int) -> None:
         model, n_conditions = self.setup.model, len(self.setup.conditions)
@@ -99,11 +101,14 @@ class _Probing(Accumulator):
             self.task = Task(self.probe.target, self.probe.of, seen.grid)
             self.labels = self.task.labels(seen.hook.run, seed)
             self.tally.kept["grid"] = [torch.tensor(seen.grid)]
-            if stage != "test":
+            if stage == "test":  # a copy of a fitting image would be scored from memory
+                self.unseen = unseen_rows(self.setup.images, seen.batch.ids, self.marks)
+            else:
                 marks = image_marks(self.setup.images, seen.batch.ids)
                 self.tally.kept.setdefault(stage, []).append(marks)
         if stage == "test":
-            add_scores(self.tally, seen, self.task, self.readouts[seen.hook.layer()], self.labels)
+            readouts = self.readouts[seen.hook.layer()]
+            add_scores(self.tally, seen, self.task, readouts, self.labels, self.unseen)
         elif self.probe.kind == "linear":
             add_sums(self.tally, seen, self.task, self.labels)
         else:
@@ -113,7 +118,9 @@ class _Probing(Accumulator):
         tally, self.tally = self.tally, Tally()
         for stage in ("fit", "validation"):
             _require_images(stage in tally.kept, stage)
-        self.marks = torch.cat(tally.kept["fit"] + tally.kept["validation"]).unique(dim=0)
+        self.marks = set(
+            map(tuple, torch.cat(tally.kept["fit"] + tally.kept["validation"]).tolist())
+        )
         rows, columns = tally.kept["grid"][0].tolist()  # this rank may have had no image
         self.task = Task(self.probe.target, self.probe.of, (rows, columns))
         for layer in self.layers:
@@ -124,11 +131,10 @@ class _Probing(Accumulator):
                 self.readouts[layer] = fit_mlp(tally, layer, self.task, seed, device)
 
     def finish(self) -> Iterator[Row | Array]:
-        _require_images(bool(self.tally.sums), "test")
         for layer, (readout, _) in self.readouts.items():
             yield from findings(self.tally, layer, self.task)
             yield from stored_arrays(layer, readout, self.task)
-        yield Array("probe_images", self.marks.numpy())
+        yield Array("probe_images", np.array(sorted(self.marks)))
 
 
 def _require_images(present: bool, stage: str) -> None:

@@ -1,7 +1,7 @@
 """Scoring probes on images that they were not fitted on."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from vitpe_interp.data.images import Images
+from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.metrics.base import Array, Row, Tally
 from vitpe_interp.metrics.intervals import Estimate
 from vitpe_interp.metrics.probes.readout import Readout
@@ -24,20 +25,30 @@ def image_marks(images: Images, ids: Int[Tensor, " batch"]) -> Int[Tensor, "batc
     return torch.from_numpy(np.frombuffer(digests, "<u2").astype(np.int64)).view(-1, 3)
 
 
+def unseen_rows(
+    images: Images, ids: Int[Tensor, " batch"], known: Collection[tuple[int, ...]]
+) -> Int[Tensor, " scored"]:
+    """The rows of a batch whose content is not among the `known` marks."""
+    marks = map(tuple, image_marks(images, ids).tolist())
+    return ids.new_tensor([row for row, mark in enumerate(marks) if mark not in known])
+
+
 def add_scores(
     tally: Tally,
     seen: Seen,
     task: Task,
     readouts: Sequence[Readout],
     labels: Int[Tensor, "2 batch patch"],
-    images: Int[Tensor, " scored"] | None = None,
+    rows: Int[Tensor, " scored"],
 ) -> None:
     """Score the probe on the true labels and the control on the shuffled ones.
 
     Args:
-        images: The rows of the batch that count; all by default.
+        rows: The rows of the batch that count.
     """
-    layer, rows = seen.hook.layer(), slice(None) if images is None else images
+    if not len(rows):
+        return
+    layer = seen.hook.layer()
     patches, cells, ids = seen.patches[rows], task.cells(seen.hook.run)[rows], seen.batch.ids[rows]
     answers = [readout(patches, task) for readout in readouts]
     guesses, estimates = (torch.stack(parts) for parts in zip(*answers, strict=True))
@@ -68,6 +79,11 @@ def add_scores(
 
 def findings(tally: Tally, layer: int, task: Task) -> Iterator[Row | Array]:
     """The rows and the arrays for plots, from what `add_scores` gathered."""
+    if not tally.sums:
+        raise NotApplicableError(
+            "No image is left to score the probe on: it was fitted or tuned on every one that can "
+            "be read, or on a copy of it."
+        )
     means, n_images = tally.mean(("scores", layer)), tally.count(("scores", layer))
     scales = [
         ("probe_r2", 0.0, None, 1),
