@@ -130,7 +130,9 @@ def labelled_heatmap(
     ax = one_axes(ax, (width + 2, height + 0.9))
     image = ax.imshow(values, aspect="auto", **colour_scale(values, diverging=diverging))
     for axis, labels in ((ax.xaxis, column_labels), (ax.yaxis, row_labels)):
-        places = range(0, len(labels), -(-len(labels) // _MAX_TICKS))
+        # A number that is left out can be counted to, and a name cannot.
+        counted = all(str(each).replace(" ", "").isdigit() for each in labels)
+        places = range(0, len(labels), -(-len(labels) // _MAX_TICKS) if counted else 1)
         texts = [str(labels[place]) for place in places]
         is_long = axis is ax.xaxis and max(map(len, texts)) > 3
         slant: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
