@@ -70,7 +70,7 @@ class Chain:
         return result.to(original)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class HookTable:
     """Maps the name of each point in use to its chain. Any other point costs a dict lookup."""
 

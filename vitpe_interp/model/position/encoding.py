@@ -68,7 +68,7 @@ class LayerPosition:
 
     @property
     def reads_pattern(self) -> bool:
-        return bool(self.providers["values"])
+        return len(self.providers["values"]) > 0
 
     def rotate(self, q: Heads, k: Heads, hooks: HookTable) -> tuple[Heads, Heads]:
         if not (schemes := self.providers["angles"]):
