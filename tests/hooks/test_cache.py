@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -140,6 +143,35 @@ def test_large_entries_are_copied_faithfully():
     assert torch.equal(
         model.run_with_cache(x, ("pattern", 0), fwd_hooks=hooks)[1]["attn", 0], seen[0]
     )
+
+
+def test_memory_is_handed_on_only_once_no_view_of_it_is_left():
+    model, x = small_model(), pixels(2, (128, 256))
+
+    def pattern(x):
+        return model.run_with_cache(x, ("pattern", 0))[1]["pattern", 0]
+
+    row = pattern(x)[1, 0, 5].numpy()
+    expected = row.copy()
+    for _ in range(3):
+        pattern(-x)
+    assert (row == expected).all()
+    del row
+    assert (pattern(x)[1, 0, 5].numpy() == expected).all()
+
+
+@pytest.mark.parametrize("incl_bwd", [False, True])
+def test_a_deleted_cache_is_freed_without_waiting_for_the_collector(model, incl_bwd):
+    gc.disable()
+    try:
+        source = model.run_with_cache(X, incl_bwd=incl_bwd)[1]
+        edits = vi.Patch("z", source) + vi.GaussianBlur(1)
+        cache = model.run_with_cache(X, incl_bwd=incl_bwd, interventions=edits)[1]
+        entries = [weakref.ref(each["z", 0]) for each in (source, cache)]
+        del source, edits, cache
+        assert [entry() for entry in entries] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_weights_have_transformerlens_axis_order(model):

@@ -34,10 +34,14 @@ def test_onednn_is_not_taken_where_it_is_no_faster(monkeypatch):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_batch_taken_in_chunks_gives_the_same_output(scheme, monkeypatch):
     model, x = small_model(scheme), pixels(7)
-    whole = model(x)
+    whole, permute = model(x), vi.PermuteTokens()
+    hooks = [(("z", 1), lambda z, hook: z.flip(0))]
+    expected = model.run_with_cache(x, lambda name: True, interventions=permute, fwd_hooks=hooks)[1]
     monkeypatch.setattr(network, "_CHUNK_VALUES", 2 * 13 * 48)
     with torch.no_grad():
         assert relative_error(model(x), whole) < 1e-5
+    cache = model.run_with_cache(x, lambda name: True, interventions=permute, fwd_hooks=hooks)[1]
+    torch.testing.assert_close(cache.tensors, expected.tensors, atol=1e-4, rtol=1e-4)
 
 
 def test_reading_stops_after_the_last_point_needed():

@@ -27,6 +27,7 @@ class Chain:
     grad_edits: list[HookFn] = field(default_factory=list)
     needs_grad: bool = False
     is_last: bool = False
+    takes_parts: bool = False  # whether it may be shown a batch a few rows at a time
 
     @property
     def in_graph(self) -> bool:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypedDict
 
 import torch
@@ -127,6 +128,7 @@ class Call:
         whole = self.start is None and self.stop is None
         self.running = self._points.keys() if whole else set(filter(self._runs, self._points))
         self.chains: dict[str, Chain] = {}
+        self._hooked: set[str] = set()  # its keys, which an edit can hold without making a cycle
         own = Scope(flatten(options.get("interventions")), pairs(fwd_hooks), pairs(bwd_hooks))
         for scope in (*network.scopes.active(), own):
             self._add(scope)
@@ -145,16 +147,10 @@ class Call:
         for name, fn in edits:
             self.chain(name).edits.append(fn)
             if name == "hook_input":
-                self.chain(name).edits.append(self._follow_size)
+                self.chain(name).edits.append(partial(_follow_size, self.network, self._hooked))
         for names_filter, fn in scope.bwd_hooks:
             for name in self.select(names_filter):
                 self.chain(name).grad_edits.append(fn)
-
-    def _follow_size(self, pixels: Tensor, hook: Hook) -> None:
-        """An edit may have resized the pixels. All that comes after must know the new grid."""
-        size = self.network.cfg.patch_size
-        self.run.grid = (pixels.shape[2] // size, pixels.shape[3] // size)
-        _require_memory(self.network, self.run, self.chains)
 
     def select(self, names_filter: Filter) -> list[str]:
         """The points of this call that a filter names."""
@@ -166,6 +162,7 @@ class Call:
             raise ValueError(not_running(name))
         if name not in self.chains:
             point = self._points[name]
+            self._hooked.add(name)
             self.chains[name] = Chain(Hook(name, point.axes, point.ctx, run=self.run))
         return self.chains[name]
 
@@ -213,6 +210,13 @@ class Call:
             with suppress(Finished):
                 self.execute()
         return None
+
+
+def _follow_size(network: Network, hooked: Iterable[str], pixels: Tensor, hook: Hook) -> None:
+    """An edit may have resized the pixels. All that comes after must know the new grid."""
+    size = network.cfg.patch_size
+    hook.run.grid = (pixels.shape[2] // size, pixels.shape[3] // size)
+    _require_memory(network, hook.run, hooked)
 
 
 def _require_memory(network: Network, run: Run, hooked: Iterable[str]) -> None:

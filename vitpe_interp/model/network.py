@@ -17,6 +17,7 @@ from vitpe_interp.hooks.scopes import Scopes
 from vitpe_interp.hooks.table import NO_HOOKS, HookTable
 from vitpe_interp.memory import require_memory
 from vitpe_interp.model.block import Block
+from vitpe_interp.model.buffers import keep_freed_memory
 from vitpe_interp.model.layers import LayerNorm, Linear
 from vitpe_interp.model.points import gain_points, hook_points
 from vitpe_interp.model.position.encoding import AXIS_GAIN, PositionEncoding
@@ -77,6 +78,7 @@ class Network(nn.Module):
         self.names = Names(self.hook_dict, cfg.n_layers)
         self.scopes = Scopes()
         self.compile_blocks = False
+        keep_freed_memory()
 
         if weights is not None:
             self._load(weights)
@@ -152,15 +154,16 @@ class Network(nn.Module):
         position = self.position.in_layer(replace(at, layer=layer), hooks)
         inside = hooks.without("hook_resid_pre", "hook_resid_post", AXIS_GAIN)
         arguments = (position, inside, dropout, prefix_only)
-        run_block = Block.forward
-        if not inside.chains and not at.moved and not torch.compiler.is_compiling():
-            if self.compile_blocks:
-                run_block = _compiled_block()
-            size = max(1, _CHUNK_VALUES // (stream.shape[1] * self.cfg.d_mlp))
-            if stream.is_cpu and len(stream) > size and not torch.is_grad_enabled():
-                chunks = stream.tensor_split(-(-len(stream) // size))
-                return torch.cat([run_block(block, chunk, *arguments) for chunk in chunks])  # type: ignore[arg-type]
-        return run_block(block, stream, *arguments)  # type: ignore[arg-type]
+        run_block: Callable[..., Tensor] = Block.forward
+        if at.moved or torch.compiler.is_compiling():
+            return run_block(block, stream, *arguments)
+        if self.compile_blocks and not inside.chains:
+            run_block = _compiled_block()
+        n_chunks = -(-len(stream) // max(1, _CHUNK_VALUES // (stream.shape[1] * self.cfg.d_mlp)))
+        divisible = all(chain.takes_parts for chain in inside.chains.values())
+        if n_chunks == 1 or not (stream.is_cpu and divisible) or torch.is_grad_enabled():
+            return run_block(block, stream, *arguments)
+        return torch.cat([run_block(block, x, *arguments) for x in stream.tensor_split(n_chunks)])
 
     def _patches_end_at(self, layer: int, hooks: HookTable) -> bool:
         """Whether nothing reads the patch tokens after this layer's attention."""

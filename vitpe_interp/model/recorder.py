@@ -1,5 +1,6 @@
 """Copying activations out of a pass."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,15 +9,14 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from vitpe_interp.hooks.point import Hook
+from vitpe_interp.hooks.point import Hook, HookPoint
 from vitpe_interp.memory import require_memory
+from vitpe_interp.model import buffers
 from vitpe_interp.model.call import Call
 from vitpe_interp.model.points import values_per_image
 
 PosSlice = int | slice | Sequence[int | None] | Tensor | np.ndarray | None
 Device = str | torch.device | None
-
-_HUGE_PAGES_FROM = 2**22  # bytes; NumPy's threshold
 
 
 def kept_tokens(pos_slice: PosSlice, n_tokens: int) -> Int[Tensor, " kept"]:
@@ -32,15 +32,6 @@ def kept_tokens(pos_slice: PosSlice, n_tokens: int) -> Int[Tensor, " kept"]:
     return kept
 
 
-def _own_copy(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy that shares nothing with the weights, the input or any other cached tensor."""
-    if device.type == "cpu" and tensor.nbytes >= _HUGE_PAGES_FROM:
-        # NumPy asks the system for huge pages, which fill several times faster than torch's.
-        memory = torch.from_numpy(np.empty(tensor.nbytes, np.uint8))
-        return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
-    return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
-
-
 class Recorder:
     """Records `names` during `call`, and their gradients too if asked."""
 
@@ -49,16 +40,20 @@ class Recorder:
     ) -> None:
         self.tensors: dict[str, Tensor] = {}
         self._live: dict[str, Tensor] = {}
-        self._call, self._names, self._pos_slice = call, names, pos_slice
+        self._n_rows: Counter[str] = Counter()
+        # Not the call itself, which holds this: a cycle would keep a deleted cache in memory.
+        self._network, self._run = call.network, call.run
+        self._names, self._pos_slice = names, pos_slice
         self._device = call.network.device if device is None else torch.device(device)
         self._gradients = gradients
         self._require_memory()
         for name in names:
-            call.chain(name).readers.append(self._record)
-            call.chain(name).needs_grad = gradients
+            chain = call.chain(name)
+            chain.readers.append(self._record)
+            chain.needs_grad, chain.takes_parts = gradients, not chain.edits
 
     def _require_memory(self) -> None:
-        network, run = self._call.network, self._call.run
+        network, run = self._network, self._run
         n_tokens = run.n_prefix + run.grid[0] * run.grid[1]
         n_kept = (
             len(kept_tokens(self._pos_slice, n_tokens)) if self._pos_slice is not None else None
@@ -73,9 +68,9 @@ class Recorder:
         )
 
     def _record(self, tensor: Tensor, hook: Hook) -> None:
-        if not self.tensors and self._call.run.given.ndim == 4:
+        if not self.tensors and self._run.given.ndim == 4:
             self._require_memory()  # again, since an edit may have enlarged the images
-        self.tensors[hook.name] = self._sliced(tensor, hook)
+        self._store(hook.name, tensor, hook)
         if self._gradients:
             self._live[hook.name] = tensor
 
@@ -83,13 +78,18 @@ class Recorder:
         """Differentiate `score`, and leave the weights' own gradients alone."""
         grads = torch.autograd.grad(score, list(self._live.values()), materialize_grads=True)
         for name, grad in zip(self._live, grads, strict=True):
-            self.tensors[f"{name}_grad"] = self._sliced(grad, self._call.chain(name).hook)
+            self._store(f"{name}_grad", grad, self._network.hook_dict[name])
         self._live.clear()
 
-    def _sliced(self, tensor: Tensor, hook: Hook) -> Tensor:
+    def _store(self, name: str, tensor: Tensor, hook: HookPoint) -> None:
+        """Copy in the next rows of the batch, so that an entry shares memory with nothing."""
         tensor, axis = tensor.detach(), hook.axis("token", "query", "patch")
         if self._pos_slice is not None and axis is not None:
-            skipped = hook.run.n_prefix if hook.axes[axis] == "patch" else 0
+            skipped = self._run.n_prefix if hook.axes[axis] == "patch" else 0
             kept = kept_tokens(self._pos_slice, skipped + tensor.shape[axis]) - skipped
             tensor = tensor.index_select(axis, kept[kept >= 0].to(tensor.device))
-        return _own_copy(tensor, self._device)
+        if name not in self.tensors:
+            shape = (len(self._run.given), *tensor.shape[1:])
+            self.tensors[name] = buffers.empty(shape, tensor.dtype, self._device)
+        self.tensors[name].narrow(0, self._n_rows[name], len(tensor)).copy_(tensor)
+        self._n_rows[name] += len(tensor)
