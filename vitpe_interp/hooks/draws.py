@@ -52,4 +52,7 @@ class Draws:
 
     def normal(self, seed: int, kind: str, n: int) -> Float[Tensor, "batch n"]:
         """Standard normal."""
-        return (2 * self.uniform(seed, kind, n) - 1).erfinv() * 2**0.5
+        # A CPU hashes a few images at a time, so that the 64-bit temporaries stay in its cache.
+        n_rows = max(1, 2**17 // n) if self.image_ids.is_cpu else len(self.image_ids)
+        parts = (Draws(ids, self.step) for ids in self.image_ids.split(n_rows))
+        return torch.cat([(2 * p.uniform(seed, kind, n) - 1).erfinv() * 2**0.5 for p in parts])
