@@ -28,7 +28,7 @@ _DASHES = ("-", "--", "-.")
 _USUAL_SLOTS = {
     **{"intact": 0, "permuted": 1, "no PE": 2},
     **{"learned": 0, "sincos": 4, "rope": 3, "relative": 2, "relative_bias": 5, "none": 6},
-    **{"alibi": 7, "causal": 8, "manifold": 9},
+    **{"alibi": 7, "causal": 8, "manifold": 9, "RPT": 1, "untrained": 5},
 }
 
 
