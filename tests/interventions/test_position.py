@@ -134,7 +134,6 @@ def test_what_cannot_act_is_refused(scheme, intervention, message):
         (vi.MovePositions(to=[11] * 12), [2, 3]),
         (vi.MovePositions(shift=(0, 1)) + vi.MovePositions(transpose=True), [2, 0]),
     ],
-    ids=repr,
 )
 def test_what_the_second_patch_is_told(move, told):
     model = small_model("sincos")
