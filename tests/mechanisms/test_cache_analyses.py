@@ -45,7 +45,9 @@ def test_parts_sum_to_the_stream_and_attributions_to_the_logit(settings):
 def test_an_attribution_is_what_removing_the_part_costs_at_a_fixed_scale():
     model, x = small_model(pooling="class_and_mean"), pixels()
     logits, cache = model.run_with_cache(x)
-    without = model(x, interventions=vi.Ablate("mlp_out", layers=2) + vi.Patch("scale", cache))
+    without = model(
+        x, interventions=vi.Ablate("mlp_out", layers=2) + vi.Patch("ln_final_scale", cache)
+    )
     attribution = cache.logit_attrs(cache.decompose_resid(), 3)[-1]
     torch.testing.assert_close(attribution, (logits - without)[:, 3], atol=1e-5, rtol=0)
 
