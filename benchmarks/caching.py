@@ -7,11 +7,11 @@ from benchmarks import peers
 from benchmarks.timing import duration, floor, header, race, row
 
 
-def speeds(title, n_images, ours, others, in_turns=True):
+def speeds(title, n_images, ours, others, in_turns=True, rounds=4):
     """Out of turns, each runs its rounds back to back, and may reuse its own freed memory."""
     contenders, times = {"ours": ours, **others}, {}
     for group in [contenders] if in_turns else [{name: run} for name, run in contenders.items()]:
-        times |= race(group, min_rounds=4)
+        times |= race(group, min_rounds=rounds)
     mine = times.pop("ours")
     rates = ", ".join(f"{name} {n_images / time:.1f}" for name, time in times.items())
     row(title, f"{n_images / mine:.1f}", rates, f"{min(times.values()) / mine:.2f}×")
@@ -39,7 +39,7 @@ def beside_peers(images, device):
         "nnsight": lambda: peers.nnsight_everything(eager, x),
     }
     header("ViT-B/16, batch 16", "img/s", "Peers in fp32, img/s", "Against the faster")
-    speeds("12 streams, fp32", 16, lambda: model.run_with_cache(x, names), streams)
+    speeds("12 streams, fp32", 16, lambda: model.run_with_cache(x, names), streams, rounds=12)
     speeds("Everything, fp32", 16, lambda: model.run_with_cache(x), everything)
     speeds("The same, back to back", 16, lambda: model.run_with_cache(x), everything, False)
     speeds("12 streams, fast path", 16, lambda: fast.run_with_cache(x, names), streams)
