@@ -32,6 +32,10 @@ if __name__ == "__main__":
     own_model = small_model(seed=int(os.environ["RANK"]))
     with pytest.raises(ValueError, match="different models"):
         vi.measure(own_model, noise_images())
+    own_scale = {"scaled": vi.ScalePE(int(os.environ["RANK"]))}
+    with pytest.raises(ValueError, match="different conditions"):
+        vi.measure(small_model(), noise_images(), conditions=own_scale)
+    vi.measure(small_model(), noise_images(), conditions={"same": vi.MovePositions(to=lambda p: p)})
     with vi.solo():
         assert vi.measure(own_model, noise_images()).table.n_images.eq(40).all()
     for count in COUNTS:

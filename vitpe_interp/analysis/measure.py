@@ -1,7 +1,8 @@
 """`measure`: every metric under every condition, in one sweep over the images."""
 
+import re
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from vitpe_interp.model.streaming import pixel_batches, progress_bar
 from vitpe_interp.model.vit import HookedViT
 
 MIN_IMAGES_TO_FIT = 5
+_LOCAL = re.compile(r"0x[0-9a-fA-F]+|cuda:\d+")  # what one value's repr varies in by process
 
 
 @torch.inference_mode(False)  # metrics are checked by version counters, which it drops
@@ -171,15 +173,19 @@ def batch_info(images: Images, batch: Batch, stage: Stage, device: torch.device)
 
 
 def _require_agreement(
-    model: HookedViT, images: Images, metrics: Sequence[Metric], names: Iterable[str], seed: int
+    model: HookedViT,
+    images: Images,
+    metrics: Sequence[Metric],
+    conditions: Mapping[str, Composed],
+    seed: int,
 ) -> None:
     """Processes that were given different work must not average it."""
     weights = [zlib.crc32(w.float().numpy(force=True).tobytes()) for w in model.parameters()]
     mine = {
         "models": (model.cfg, weights),
         "images": (len(images), images.sample(16).fingerprint),
-        "metrics": [(type(metric).__name__, metric.labels) for metric in metrics],
-        "conditions": list(names),
+        "metrics": _LOCAL.sub("", repr(metrics)),
+        "conditions": _LOCAL.sub("", repr(conditions)),
         "seeds": seed,
     }
     for theirs in distributed.gather(mine):
