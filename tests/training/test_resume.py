@@ -8,8 +8,8 @@ import torch
 import vitpe_interp as vi
 from tests.helpers import noise_images, small_model
 from vitpe_interp import storage
+from vitpe_interp.fingerprint import fingerprint
 from vitpe_interp.training import resume
-from vitpe_interp.training.digest import digest
 
 RESULTS = ["epoch", "loss", "train_accuracy", "eval_accuracy", "lr"]
 
@@ -79,7 +79,7 @@ def test_settings_that_print_alike_are_told_apart():
     order = list(range(64))
     one, other = (vi.PermuteTokens(permutation=p) for p in (order, [*order[:62], 63, 62]))
     assert repr(one) == repr(other)
-    assert digest(one) != digest(other)
+    assert fingerprint(one) != fingerprint(other)
 
 
 def test_a_truncated_checkpoint_is_named(tmp_path):

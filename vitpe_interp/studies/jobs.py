@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, final
@@ -14,10 +14,11 @@ from vitpe_interp import storage
 from vitpe_interp.analysis.measure import measure
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.data.images import Images
+from vitpe_interp.fingerprint import fingerprint, settings_of
 from vitpe_interp.model.vit import HookedViT
 from vitpe_interp.studies.study import RUNS_FOLDER, Measurement, Run
-from vitpe_interp.training.digest import digest, scheme_code
 from vitpe_interp.training.loop import count_classes, hardware, new_model, train
+from vitpe_interp.training.resume import scheme_code
 
 _RECORD = "run.json"  # written last, so it marks a whole model
 
@@ -41,9 +42,9 @@ class Job:
     def identity(self) -> dict[str, Any]:
         recipe = self.run.recipe
         return {
-            "model": self.cfg.to_dict() | {"pos_encoding": self.cfg.schemes},
-            "recipe": None if recipe is None else asdict(replace(recipe, seed=self.seed)),
-            "interventions": [digest(edit) for edit in self.run.interventions],
+            "model": settings_of(self.cfg) | {"pos_encoding": self.cfg.schemes},
+            "recipe": None if recipe is None else settings_of(replace(recipe, seed=self.seed)),
+            "interventions": [fingerprint(edit) for edit in self.run.interventions],
             **scheme_code(self.cfg),
             "seed": self.seed,
             "data": self.images.fingerprint,
@@ -94,7 +95,7 @@ class Job:
     def measurement_folder(self, measurement: Measurement, images: Images) -> Path:
         # A list, since the order of the conditions decides what fragility is measured against.
         conditions = list(measurement.conditions.items())
-        key = digest([measurement.metrics, conditions, images.fingerprint])
+        key = fingerprint([measurement.metrics, conditions, images.fingerprint])
         return self.folder / "measured" / key
 
     def is_measured(self, measurement: Measurement, images: Images) -> bool:

@@ -20,16 +20,16 @@ from vitpe_interp.data.images import Images
 from vitpe_interp.data.load import load_images
 from vitpe_interp.data.preprocess import normalize
 from vitpe_interp.distributed import gather, is_main, world
+from vitpe_interp.fingerprint import fingerprint, settings_of
 from vitpe_interp.hooks.intervention import Interventions, flatten
 from vitpe_interp.model.call import resolve
 from vitpe_interp.model.vit import HookedViT
 from vitpe_interp.storage import StrPath, claim
 from vitpe_interp.training.augment import random_crop
-from vitpe_interp.training.digest import digest, scheme_code
 from vitpe_interp.training.feed import Feed
 from vitpe_interp.training.gpu import accelerated
 from vitpe_interp.training.recipe import Recipe
-from vitpe_interp.training.resume import Checkpoint
+from vitpe_interp.training.resume import Checkpoint, scheme_code
 from vitpe_interp.training.step import MixedPrecision, Step
 
 _COLUMNS = [
@@ -98,12 +98,12 @@ def train(
             if is_main():
                 stack.enter_context(claim(folder))
             settings = {
-                **asdict(recipe),
-                **replace(cfg, provenance={}).to_dict(),
+                **settings_of(recipe),
+                **settings_of(replace(cfg, provenance={})),
                 **scheme_code(cfg),
                 "images": images.fingerprint,
                 "eval_images": None if eval_images is None else eval_images.fingerprint,
-                "interventions": [f"{type(edit).__name__} {digest(edit)}" for edit in edits],
+                "interventions": [f"{type(edit).__name__} {fingerprint(edit)}" for edit in edits],
             }
             saver = Checkpoint(folder, settings, weights)
             stack.enter_context(_undone_on_failure(model))

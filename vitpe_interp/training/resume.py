@@ -10,10 +10,18 @@ import torch
 from torch import Tensor
 
 from vitpe_interp import storage
-from vitpe_interp.training.digest import digest
+from vitpe_interp.config import HookedViTConfig
+from vitpe_interp.fingerprint import fingerprint, own_code
+from vitpe_interp.model.position.scheme import SCHEMES
 
 _SETTINGS, _STATE = "training.json", "training.safetensors"
 _SECONDS_BETWEEN_SAVES = 3.0
+
+
+def scheme_code(cfg: HookedViTConfig) -> dict[str, str]:
+    """A hash of each scheme that the user wrote, since its name stays when it is edited."""
+    codes = {name: own_code(SCHEMES[name]) for name in cfg.schemes}
+    return {f"the code of {name}": fingerprint(code) for name, code in codes.items() if code}
 
 
 def holds_weights(folder: Path, weights_file: Path) -> bool:
@@ -41,7 +49,9 @@ class Checkpoint:
         self, folder: Path, settings: Mapping[str, Any], weights: Mapping[str, Tensor]
     ) -> None:
         self.folder, self.weights = folder, weights
-        self.settings = json.loads(json.dumps({**settings, "initial weights": digest(weights)}))
+        self.settings = json.loads(
+            json.dumps({**settings, "initial weights": fingerprint(weights)})
+        )
         self.saved_at = -float("inf")
         self.was_ahead = False
 
@@ -52,7 +62,7 @@ class Checkpoint:
         found = storage.read_json(self.folder / _SETTINGS)
         saved = storage.read_tensors(self.folder / _STATE)
         saved_weights = {name: saved.get(name) for name in self.weights}
-        self.was_ahead = digest(saved_weights) != digest(self.weights)
+        self.was_ahead = fingerprint(saved_weights) != fingerprint(self.weights)
         if not self.was_ahead:  # the very model that this run trained
             self.settings["initial weights"] = found.get("initial weights")
         self._require_same(found)
@@ -77,8 +87,10 @@ class Checkpoint:
         storage.write_files(self.folder, {_SETTINGS: settings, _STATE: state})
         self.saved_at = time.monotonic()
 
-    def _require_same(self, found: Mapping[str, Any]) -> None:
-        changed = [name for name, value in self.settings.items() if found.get(name) != value]
+    def _require_same(self, found: dict[str, Any]) -> None:
+        changed = [
+            name for name in self.settings | found if found.get(name) != self.settings.get(name)
+        ]
         if not changed:
             return
         name, advice = changed[0], "Use the same settings, or another folder"
@@ -86,5 +98,5 @@ class Checkpoint:
             advice = "Start from the same model, as new_model(cfg, seed) gives, or another folder"
         raise ValueError(
             f"The checkpoint in {self.folder} is of another run: it has {name} = "
-            f"{found.get(name)!r}, and this run {self.settings[name]!r}. {advice}."
+            f"{found.get(name)!r}, and this run {self.settings.get(name)!r}. {advice}."
         )
