@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from vitpe_interp import Preprocessing, load_images
-from vitpe_interp.data.batches import UnreadableImageError, batches
+from vitpe_interp.data.batches import batches
+from vitpe_interp.data.decoding import UnreadableImageError
 
 PREP = Preprocessing(resize=4, crop=(4, 4))
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from vitpe_interp import load_images
-from vitpe_interp.data.batches import UnreadableImageError
+from vitpe_interp.data.decoding import UnreadableImageError
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ import torch
 from PIL import Image
 
 from vitpe_interp import Preprocessing, load_images
-from vitpe_interp.data.preprocess import denormalize, normalize, preprocess, resize_and_crop
+from vitpe_interp.data.preprocess import denormalize, normalize, preprocess
+from vitpe_interp.data.resizing import resize_and_crop
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 

@@ -29,13 +29,25 @@ def measure(n_images):
 COUNTS = (37, 5)
 
 if __name__ == "__main__":
-    own_model = small_model(seed=int(os.environ["RANK"]))
+    rank = int(os.environ["RANK"])
+    own_model = small_model(seed=rank)
     with pytest.raises(ValueError, match="different models"):
         vi.measure(own_model, noise_images())
-    own_scale = {"scaled": vi.ScalePE(int(os.environ["RANK"]))}
+    own_scale = {"scaled": vi.ScalePE(rank)}
     with pytest.raises(ValueError, match="different conditions"):
         vi.measure(small_model(), noise_images(), conditions=own_scale)
-    vi.measure(small_model(), noise_images(), conditions={"same": vi.MovePositions(to=lambda p: p)})
+    in_function = {"moved": vi.MovePositions(to=lambda p, by=rank: p.roll(by, 1))}
+    with pytest.raises(ValueError, match="different conditions"):
+        vi.measure(small_model(), noise_images(), conditions=in_function)
+    model = small_model()
+    with model.intervene(own_scale["scaled"]), pytest.raises(ValueError, match="different open"):
+        vi.measure(model, noise_images())
+    alike = {
+        "function": vi.MovePositions(to=lambda p: p),
+        "fitted": vi.ErasePosition.fit(model, noise_images(), layers=1),
+        "mean": vi.Ablate.fit(model, noise_images(), "z", heads=0),
+    }
+    vi.measure(model, noise_images(), conditions=alike)
     with vi.solo():
         assert vi.measure(own_model, noise_images()).table.n_images.eq(40).all()
     for count in COUNTS:

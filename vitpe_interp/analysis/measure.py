@@ -1,7 +1,5 @@
 """`measure`: every metric under every condition, in one sweep over the images."""
 
-import re
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,12 +9,13 @@ import torch
 from vitpe_interp import distributed
 from vitpe_interp.analysis.condition import Condition, Recorded, in_running_order
 from vitpe_interp.analysis.result import Result
+from vitpe_interp.analysis.sharing import merge_tallies, require_agreement, solve_together
 from vitpe_interp.data.batches import Batch
 from vitpe_interp.data.images import Images
 from vitpe_interp.data.load import load_images
 from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.hooks.intervention import Composed, Interventions, flatten
-from vitpe_interp.metrics.base import Metric, Setup, Tally
+from vitpe_interp.metrics.base import Metric, Setup
 from vitpe_interp.metrics.geometry import EffectiveRank, MeanCosine
 from vitpe_interp.metrics.seen import N_GROUPS, BatchInfo, Stage
 from vitpe_interp.metrics.ssdc import SSDC
@@ -24,7 +23,6 @@ from vitpe_interp.model.streaming import pixel_batches, progress_bar
 from vitpe_interp.model.vit import HookedViT
 
 MIN_IMAGES_TO_FIT = 5
-_LOCAL = re.compile(r"0x[0-9a-fA-F]+|cuda:\d+")  # what one value's repr varies in by process
 
 
 @torch.inference_mode(False)  # metrics are checked by version counters, which it drops
@@ -75,22 +73,21 @@ def measure(
     ordered = in_running_order(runs)
     fits = any(metric.fits for metric in metrics)
     rank, n_ranks = distributed.world()
-    if n_ranks > 1:
-        _require_agreement(model, images, metrics, chosen, seed)
+    require_agreement(model, images, metrics, chosen, seed)
     skipped: list[str] = []
     on_unreadable = skipped.append if skip_unreadable else None
 
     with progress_bar(len(range(rank, len(images), n_ranks)), "Measuring", progress) as bar:
         for stage, order in stages(images, fits, seed).items():
             if fits and stage == "test":
-                _solve(runs)
+                solve_together(runs)
             mine = order[rank::n_ranks]
             for x, batch in pixel_batches(model, images, batch_size, mine, on_unreadable):
                 info, recorded = batch_info(images, batch, stage, model.device), Recorded()
                 for condition in ordered:
                     condition.run(x, info, recorded)
                 bar.update(len(x))
-    _merge(runs)
+    merge_tallies(runs)
 
     skipped = sorted(name for names in distributed.gather(skipped) for name in names)
     if len(skipped) == len(images):
@@ -170,49 +167,3 @@ def batch_info(images: Images, batch: Batch, stage: Stage, device: torch.device)
     )
     labels = None if batch.labels is None else batch.labels.to(device)
     return BatchInfo(batch.ids.to(device), (units % N_GROUPS).to(device), labels, stage)
-
-
-def _require_agreement(
-    model: HookedViT,
-    images: Images,
-    metrics: Sequence[Metric],
-    conditions: Mapping[str, Composed],
-    seed: int,
-) -> None:
-    """Processes that were given different work must not average it."""
-    weights = [zlib.crc32(w.float().numpy(force=True).tobytes()) for w in model.parameters()]
-    mine = {
-        "models": (model.cfg, weights),
-        "images": (len(images), images.sample(16).fingerprint),
-        "metrics": _LOCAL.sub("", repr(metrics)),
-        "conditions": _LOCAL.sub("", repr(conditions)),
-        "seeds": seed,
-    }
-    for theirs in distributed.gather(mine):
-        if differing := [what for what in mine if mine[what] != theirs[what]]:
-            raise ValueError(
-                f"The processes were given different {differing[0]}, and measure shares one job "
-                "among them. For a job of each process's own, call it inside `with vi.solo():`."
-            )
-
-
-def _merge(runs: Sequence[Condition]) -> None:
-    """Give every process the tallies of all images."""
-    if distributed.world()[1] == 1:
-        return
-    for condition in runs:
-        for accumulator in condition.accumulators:
-            merged = Tally()
-            for tally in distributed.gather(accumulator.tally.to("cpu")):
-                merged.merge(tally)
-            accumulator.tally = merged.to(condition.model.device)
-
-
-def _solve(runs: Sequence[Condition]) -> None:
-    _merge(runs)
-    for condition in runs:
-        for accumulator in condition.accumulators:
-            with torch.autocast(condition.model.device.type, enabled=False):
-                accumulator.solve()
-            if not distributed.is_main():
-                accumulator.tally = Tally()  # or the last merge would count these images again

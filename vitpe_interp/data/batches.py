@@ -22,8 +22,6 @@ from vitpe_interp.data.resizing import is_ready, prepare_one, take_ready
 from vitpe_interp.data.sources import Indices
 from vitpe_interp.errors import require_positive
 
-__all__ = ["Batch", "UnreadableImageError", "batches"]
-
 _Decoded = Tensor | UnreadableImageError
 
 

@@ -14,7 +14,7 @@ from vitpe_interp.data.datasets import read_dataset
 from vitpe_interp.data.decoding import as_images
 from vitpe_interp.data.folders import read_files, read_folder
 from vitpe_interp.data.images import Images, with_labels
-from vitpe_interp.data.named import NAMES, read_named
+from vitpe_interp.data.named import NAMES, read_named, read_sample
 from vitpe_interp.data.parquet import read_parquet
 from vitpe_interp.data.sources import ArraySource
 from vitpe_interp.errors import require_choice, require_positive
@@ -75,10 +75,10 @@ def _open(source: Any, split: str | None) -> Images:
             return read_folder(path, split)
         if path.exists():
             images = _open_files([path])
+        elif str(source) == "sample":
+            images = read_sample()
         elif str(source) in NAMES:
-            if str(source) != "sample":
-                return read_named(str(source), split)
-            images = read_named("sample", None)
+            return read_named(str(source), split)
         else:
             raise FileNotFoundError(
                 f"There is no file or folder {path}, and {str(source)!r} is not one of the "

@@ -40,11 +40,13 @@ class _Crops(Source):
         return f"sample, row {row} (a crop of {_PHOTOS[row % len(_PHOTOS)]})"
 
 
+def read_sample() -> Images:
+    description = f"the built-in sample (crops of a few photos: {len(_PHOTOS)} in all)"
+    return Images(_Crops(), np.arange(_N_CROPS), description)
+
+
 def read_named(name: str, split: str | None) -> Images:
-    """One of `NAMES`. Those that have splits give `train` by default."""
-    if name == "sample":
-        description = f"the built-in sample (crops of a few photos: {len(_PHOTOS)} in all)"
-        return Images(_Crops(), np.arange(_N_CROPS), description)
+    """One of the `NAMES` that have splits: `train` by default."""
     split = "train" if split is None else split
     require_choice(f"split of {name}:", split, ("train", "test"))
     return shapes(split) if name == "shapes" else _cifar(name, split)

@@ -10,10 +10,7 @@ from torch import Tensor
 from vitpe_interp.config import Preprocessing
 from vitpe_interp.data.batches import batches
 from vitpe_interp.data.load import load_images
-from vitpe_interp.data.resizing import resize_and_crop
 from vitpe_interp.memory import require_memory
-
-__all__ = ["denormalize", "normalize", "preprocess", "resize_and_crop"]
 
 
 def _per_channel(values: Sequence[float], like: Tensor) -> Float[Tensor, "3 1 1"]:

@@ -12,10 +12,10 @@ from vitpe_interp.hooks.intervention import Edits, Intervention, Interventions
 from vitpe_interp.hooks.names import Indices, Key, indices
 from vitpe_interp.hooks.point import Hook
 from vitpe_interp.interventions.region import Where, selection
-from vitpe_interp.memory import precise
 from vitpe_interp.model.activations import Activations
 from vitpe_interp.model.streaming import read_images
 from vitpe_interp.model.vit import HookedViT
+from vitpe_interp.precision import precise
 
 
 @dataclass(frozen=True, eq=False)

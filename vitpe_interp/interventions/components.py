@@ -18,6 +18,7 @@ from vitpe_interp.hooks.run import Run
 from vitpe_interp.interventions.activations import mean_activations
 from vitpe_interp.interventions.tokens import patch_indices
 from vitpe_interp.model.vit import HookedViT
+from vitpe_interp.precision import widened
 
 Patches = Float[Tensor, "batch patch width"]
 
@@ -63,8 +64,7 @@ class FittedEdit(Intervention):
         grid, n_prefix = hook.run.grid, hook.run.n_prefix
         if grid != self.grid:
             raise ValueError(f"{self!r} was fitted on grid {self.grid}, and this run has {grid}.")
-        patches = x[:, n_prefix:].to(torch.promote_types(x.dtype, torch.float32))
-        edited = self._edited(patches, self.fitted[hook.name])
+        edited = self._edited(widened(x[:, n_prefix:]), self.fitted[hook.name])
         return torch.cat([x[:, :n_prefix], edited.to(x)], 1)
 
 

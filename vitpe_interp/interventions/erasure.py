@@ -14,10 +14,10 @@ from vitpe_interp.hooks.intervention import Interventions
 from vitpe_interp.hooks.names import Indices
 from vitpe_interp.hooks.point import Hook
 from vitpe_interp.interventions.components import FittedEdit, Patches, require_finite, stream_points
-from vitpe_interp.memory import precise
 from vitpe_interp.model.position.scheme import grid_coordinates
 from vitpe_interp.model.streaming import read_images
 from vitpe_interp.model.vit import HookedViT
+from vitpe_interp.precision import precise
 
 # Below these, what is left is fp32's rounding.
 _MIN_VARIANCE = 1e-12  # of a channel, relative to its squared mean

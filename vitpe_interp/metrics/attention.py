@@ -21,14 +21,14 @@ from vitpe_interp.metrics.reference import (
 )
 from vitpe_interp.metrics.seen import Seen
 from vitpe_interp.model.position.scheme import grid_coordinates
+from vitpe_interp.precision import widened
 
 _Pattern = Float[Tensor, "batch head patch key"]
 
 
 def _from_patches(seen: Seen) -> _Pattern:
     """The patches' rows of a pattern, in fp32 or better."""
-    pattern = seen.tensor[:, :, seen.hook.run.n_prefix :]
-    return pattern.to(torch.promote_types(pattern.dtype, torch.float32))
+    return widened(seen.tensor[:, :, seen.hook.run.n_prefix :])
 
 
 def _among_patches(seen: Seen) -> Float[Tensor, "batch head patch patch"]:

@@ -14,10 +14,11 @@ from vitpe_interp.data.images import Images
 from vitpe_interp.errors import require_choice
 from vitpe_interp.hooks.names import Indices
 from vitpe_interp.hooks.value import Value
-from vitpe_interp.memory import precise, require_memory
+from vitpe_interp.memory import require_memory
 from vitpe_interp.metrics.intervals import Estimate, jackknife
 from vitpe_interp.metrics.seen import N_GROUPS, Seen
 from vitpe_interp.model.vit import HookedViT
+from vitpe_interp.precision import precise
 
 SITES = ("resid_pre", "resid_mid", "resid_post", "ln1_out", "attn_out", "mlp_out")
 

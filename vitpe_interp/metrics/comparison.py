@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vitpe_interp.errors import NotApplicableError, require_choice, require_positive
-from vitpe_interp.memory import precise
 from vitpe_interp.metrics.base import Accumulator, Array, Row, Setup, SiteMetric
 from vitpe_interp.metrics.intervals import Estimate
 from vitpe_interp.metrics.per_image import Scores
@@ -21,6 +20,7 @@ from vitpe_interp.metrics.reference import (
     first_condition,
 )
 from vitpe_interp.metrics.seen import Seen
+from vitpe_interp.precision import precise
 
 _Patches = Float[Tensor, "batch patch width"]
 

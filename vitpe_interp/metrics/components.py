@@ -7,10 +7,10 @@ from typing import final
 import numpy as np
 import torch
 
-from vitpe_interp.memory import precise
 from vitpe_interp.metrics.base import Accumulator, Array, Row, Setup, SiteMetric
 from vitpe_interp.metrics.intervals import Estimate, jackknife
 from vitpe_interp.metrics.seen import Seen
+from vitpe_interp.precision import precise
 
 _ROUNDING = 1e-12  # a variance below this share of the mean square is fp32's rounding
 

@@ -5,9 +5,9 @@ from typing import final
 
 import torch
 
-from vitpe_interp.memory import precise
 from vitpe_interp.metrics.per_image import PerImageMetric, Scores
 from vitpe_interp.metrics.seen import Seen
+from vitpe_interp.precision import precise
 
 
 @final

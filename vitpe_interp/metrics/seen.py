@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from vitpe_interp.hooks.point import Hook
+from vitpe_interp.precision import widened
 
 N_GROUPS = 10
 OUTPUT = "output"  # stands among the names of hook points for the model's output
@@ -48,8 +48,7 @@ class Seen:
     @cached_property
     def patches(self) -> Float[Tensor, "batch patch width"]:
         """The patch tokens, in fp32 or better."""
-        patches = self.tensor[:, self.hook.run.n_prefix :]
-        return patches.to(torch.promote_types(patches.dtype, torch.float32))
+        return widened(self.tensor[:, self.hook.run.n_prefix :])
 
     @cached_property
     def gram(self) -> Float[Tensor, "batch patch patch"]:

@@ -11,7 +11,8 @@ from vitpe_interp.errors import NotApplicableError, require_choice
 from vitpe_interp.memory import require_memory
 from vitpe_interp.model.layers import Linear
 from vitpe_interp.model.recorder import PosSlice
-from vitpe_interp.model.stacks import Stacks, sliced, sums_to, widened
+from vitpe_interp.model.stacks import Stacks, sliced, sums_to
+from vitpe_interp.precision import widened
 
 
 @final

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.hooks.table import NO_HOOKS, HookTable
 from vitpe_interp.model.matmul import linear
+from vitpe_interp.precision import widened
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -50,7 +51,7 @@ class LayerNorm(nn.Module):
         if not hooks.wants("hook_scale", "hook_normalized"):
             out = F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
             return hooks("hook_out", out)
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))  # outliers overflow when squared
+        wide = widened(x)  # outliers overflow when squared
         centred = wide - wide.mean(-1, keepdim=True)
         deviation = (centred.square().mean(-1, keepdim=True) + self.eps).sqrt()
         scale = hooks("hook_scale", deviation.to(x.dtype))

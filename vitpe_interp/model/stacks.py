@@ -11,6 +11,7 @@ from torch import Tensor
 from vitpe_interp.errors import require_choice
 from vitpe_interp.model.activations import Activations
 from vitpe_interp.model.recorder import PosSlice, kept_tokens
+from vitpe_interp.precision import widened
 
 _Parts = dict[str, Tensor]  # by label; each has the shape of the stream
 
@@ -24,11 +25,6 @@ def sliced(tensor: Tensor, axis: int, chosen: PosSlice) -> Tensor:
     part = tensor.index_select(axis, kept_tokens(chosen, tensor.shape[axis]).to(tensor.device))
     is_single = isinstance(chosen, Integral) or getattr(chosen, "ndim", None) == 0
     return part.squeeze(axis) if is_single else part
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """In fp32 or better."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def sums_to(total: Tensor, parts: Iterable[Tensor]) -> bool:

@@ -14,6 +14,7 @@ from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.metrics.base import Accumulator, Array, Metric, Row, Setup
 from vitpe_interp.metrics.intervals import Estimate
 from vitpe_interp.metrics.seen import OUTPUT, Seen
+from vitpe_interp.precision import widened
 
 SOURCE = "source"  # the name of the source run among conditions: the first, for paired metrics
 
@@ -38,7 +39,7 @@ class OutputMean(Accumulator):
 
     def total(self, seen: Seen) -> Float[Tensor, ""]:
         """The score summed over this batch, with its gradient if it has one."""
-        out = seen.tensor.to(torch.promote_types(seen.tensor.dtype, torch.float32), copy=True)
+        out = widened(seen.tensor).clone()
         if self.function is None:
             source = seen.under(SOURCE).tensor.to(out)
             if self.has_logits:

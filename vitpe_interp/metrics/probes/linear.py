@@ -7,12 +7,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from vitpe_interp.memory import precise
 from vitpe_interp.metrics.base import Tally
 from vitpe_interp.metrics.probes.readout import Readout
 from vitpe_interp.metrics.probes.task import Task, inverse_deviation
 from vitpe_interp.metrics.seen import Seen
 from vitpe_interp.model.matmul import linear
+from vitpe_interp.precision import precise
 
 # Both are added to the diagonal of a covariance of standardised tokens.
 PENALTIES = tuple(10.0**power for power in range(-5, 4))

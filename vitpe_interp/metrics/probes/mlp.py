@@ -7,12 +7,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional as F
 
-from vitpe_interp.memory import precise
 from vitpe_interp.metrics.base import Tally
 from vitpe_interp.metrics.probes.readout import Readout
 from vitpe_interp.metrics.probes.task import Task, inverse_deviation
 from vitpe_interp.metrics.seen import Seen
 from vitpe_interp.model.matmul import linear
+from vitpe_interp.precision import precise
 
 LEARNING_RATE = 2e-3
 BATCH_TOKENS = 256

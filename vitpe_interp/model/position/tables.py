@@ -6,6 +6,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from vitpe_interp.precision import widened
+
 
 def new_table(*shape: int, std: float) -> nn.Parameter:
     return nn.Parameter(torch.randn(shape) * std)
@@ -20,7 +22,7 @@ def resize(
     """`table` interpolated to `grid`, in fp32 or better."""
     if table.shape[:2] == grid:
         return table
-    wide = table.to(torch.promote_types(table.dtype, torch.float32))
+    wide = widened(table)
     image = einops.rearrange(wide, "rows columns width -> 1 width rows columns")
     image = F.interpolate(image, size=grid, mode=mode, antialias=antialias)
     return einops.rearrange(image, "1 width rows columns -> rows columns width").to(table.dtype)
