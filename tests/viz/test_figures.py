@@ -285,3 +285,80 @@ def test_figures_draw_on_the_axes_they_are_given(result):
     assert all(ax.has_data() for ax in axes)
     with pytest.raises(ValueError, match="needs 2×3 axes"):
         vi.plot.similarity_matrices(result, ax=axes)
+
+
+def legend(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def test_a_line_for_each_head_is_not_called_their_mean(result):
+    ax = vi.plot.curves(result, "positional_score", by="head")
+    expected = rows(result, "positional_score", "permuted").query("head == 1")
+    np.testing.assert_array_equal(lines(ax)["head 1"].get_ydata(), expected.value)
+    assert ax.get_ylabel() == "Positional score"
+    assert len(ax.collections) == 2
+
+
+def test_the_legend_names_every_line(result):
+    table = result.table.replace({"permuted": "chance"})
+    assert legend(vi.plot.curves(table, "probe_r2")) == ["intact", "chance", "chance level"]
+    intact = rows(result, "ssdc", "intact")
+    variants = pd.concat([intact, intact.assign(variant="other")])
+    assert legend(vi.plot.curves(variants, "ssdc", by="variant")) == ["no variant", "other"]
+
+
+def test_variants_of_ssdc_may_differ_in_their_layers():
+    metrics = [vi.SSDC(layers=0), vi.SSDC(variant="all")]
+    result = vi.measure(small_model(), noise_images(6), metrics)
+    assert len(shown(vi.plot.similarity_matrices(result))) == 1
+    assert len(shown(result.plot())) == 1 + 3
+
+
+def test_a_wrong_kind_of_argument_is_named(result):
+    with pytest.raises(TypeError, match=r"array of \(rows, columns, width\), got Result"):
+        vi.plot.table_similarity(result)
+    with pytest.raises(ValueError, match="layer must be one whole number"):
+        vi.plot.bias_kernels(small_model("alibi"), [0, 1])
+
+
+@pytest.mark.filterwarnings("error")
+def test_probe_predictions_on_a_grid_of_one_row():
+    model, images = small_model(image_size=(4, 16)), noise_images(10, (4, 16))
+    result = vi.measure(model, images, vi.PositionProbe(layers=0))
+    assert vi.plot.probe_predictions(result, axis="row").get_ylim() == (-0.05, 1.2)
+
+
+def sweep(over, **options):
+    return vi.patching_sweep(small_model(), pixels(), over, target=vi.AblatePE(), **options)
+
+
+@pytest.mark.parametrize(
+    ("over", "options", "down"),
+    [
+        ("head", {}, ["head"]),
+        ("head", {"point": ["v", "q"]}, ["point", "head"]),
+        ("component", {}, ["point"]),
+        ("patch", {"layers": [0, 2]}, ["row", "column"]),
+        ("region", {"regions": {"top": vi.Region(rows=0), "class": "prefix"}}, ["region"]),
+    ],
+)
+def test_a_sweep_has_layers_across_like_head_grid(over, options, down):
+    swept = sweep(over, **options)
+    ax = swept.plot(value="change")
+    names, layers = (
+        [tick.get_text() for tick in axis.get_ticklabels()] for axis in (ax.yaxis, ax.xaxis)
+    )
+    drawn, cells = shown(ax.figure)[0], swept.table[down].astype(str).agg(" ".join, axis=1)
+    assert ax.get_xlabel() == "Layer"
+    assert names == list(cells.unique())
+    for name, row in zip(cells, swept.table.itertuples(), strict=True):
+        assert drawn[names.index(name), layers.index(str(row.layer))] == row.change
+
+
+@pytest.mark.parametrize("points", [["resid_pre"], ["resid_pre", "mlp_out"]])
+def test_one_layer_of_a_sweep_over_patches_lies_on_its_grid(points):
+    swept = sweep("patch", point=points, layers=[0, 1], method="attribution")
+    ax = swept.plot(value="change", layer=1)
+    expected = swept.table.query("layer == 1").change.to_numpy().reshape(-1, 4)
+    np.testing.assert_array_equal(shown(ax.figure)[0], expected)
+    assert ax.get_title().endswith("attribution, layer 1")

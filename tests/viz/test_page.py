@@ -5,7 +5,7 @@ import re
 import pandas as pd
 from PIL import Image
 
-from vitpe_interp.viz.page import Section, render_page
+from vitpe_interp.viz.page import Section, render_page, render_table
 from vitpe_interp.viz.style import one_axes
 
 ODD = '</script><b x="1">'
@@ -33,3 +33,8 @@ def test_cells_keep_their_kind():
     table = pd.DataFrame({"layer": pd.array([3, None], "Int64"), "value": [-1e-9, 0.12345]})
     cells = re.findall(r"<td>(.*?)</td>", render_page("Title", [Section("Part", tables=[table])]))
     assert cells == ["3", "0.000", "–", "0.123"]
+
+
+def test_a_notebook_is_told_not_to_typeset_a_table():
+    opening = re.match(r'<table class="(.*?)">', render_table(pd.DataFrame({"$a$": ["$b$"]})))
+    assert set(opening[1].split()) == {"tex2jax_ignore", "mathjax_ignore"}  # MathJax 2 and 3

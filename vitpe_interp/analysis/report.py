@@ -141,17 +141,12 @@ def _plan(
         metrics.append(PositionalComponents())
     else:
         left_out["The positional component"] = "One image cannot tell position from content."
-    optional = {
-        "The positional score of heads": PositionalScore(),
-        "Attention distance": AttentionDistance(),
-        "Accuracy": Accuracy(),
-    }
-    for name, metric in optional.items():
-        try:
-            metric.start(Setup(model, images, "intact", tuple(conditions), seed))
-            metrics.append(metric)
-        except NotApplicableError as error:
-            left_out[name] = str(error)
+    metrics += [PositionalScore(), AttentionDistance()]
+    try:
+        Accuracy().start(Setup(model, images, "intact", tuple(conditions), seed))
+        metrics.append(Accuracy())
+    except NotApplicableError as error:
+        left_out["Accuracy"] = str(error)
     return conditions, metrics, left_out
 
 

@@ -8,7 +8,7 @@ from vitpe_interp.analysis.report_text import findings, headline_table, peak, ro
 from vitpe_interp.analysis.result import Result
 from vitpe_interp.viz.curves import curves, intervals
 from vitpe_interp.viz.embedding import positional_spectrum
-from vitpe_interp.viz.heatmaps import head_grid
+from vitpe_interp.viz.labelled import head_grid
 from vitpe_interp.viz.page import Section, render_page
 from vitpe_interp.viz.probes import probe_map, probe_predictions
 from vitpe_interp.viz.similarity import similarity_matrices

@@ -89,6 +89,11 @@ def _peaks(table: pd.DataFrame, metric: str) -> dict[str, Any]:
     return {name: row for name, row in found.items() if row is not None}
 
 
+def _reliable_layers(table: pd.DataFrame, condition: str) -> set[int]:
+    reliability = rows_of(table, "ssdc_reliability", condition)
+    return set(reliability.loc[reliability["value"] >= MIN_RELIABILITY, "layer"])
+
+
 def _accuracy(table: pd.DataFrame) -> Iterator[str]:
     if rows := _peaks(table, "accuracy"):
         parts = [f"{_estimate(row, '.1%')} {_PHRASES[name]}" for name, row in rows.items()]
@@ -105,8 +110,7 @@ def _geometry(table: pd.DataFrame) -> Iterator[str]:
         for name, row in rows.items()
     ]
     yield f"SSDC, which is high when nearby patches are alike, peaks at {_listed(parts)}."
-    reliability = rows_of(table, "ssdc_reliability", "permuted")
-    reliable = set(reliability.loc[reliability["value"] >= MIN_RELIABILITY, "layer"])
+    reliable = _reliable_layers(table, "permuted")
     permuted = rows_of(table, "ssdc", "permuted").itertuples()
     layers: list[Any] = [row.layer for row in permuted if row.layer in reliable and _clears(row, 0)]
     if layers:
@@ -123,8 +127,7 @@ def _geometry(table: pd.DataFrame) -> Iterator[str]:
 def _reliability(table: pd.DataFrame) -> Iterator[str]:
     parts = []
     for name, phrase in _PHRASES.items():
-        reliability = rows_of(table, "ssdc_reliability", name)
-        reliable = set(reliability.loc[reliability["value"] >= MIN_RELIABILITY, "layer"])
+        reliable = _reliable_layers(table, name)
         if weak := [i for i in rows_of(table, "ssdc", name)["layer"] if i not in reliable]:
             parts.append(f"in {_layers(weak)} {phrase}")
     if parts:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from vitpe_interp.hooks.names import Indices, indices
 from vitpe_interp.model.cache import ActivationCache
-from vitpe_interp.viz.viewer.patterns import Patterns, one_index
+from vitpe_interp.viz.arrays import one_index
+from vitpe_interp.viz.viewer.patterns import Patterns
 from vitpe_interp.viz.viewer.view import AttentionView
 
 _MAX_CELLS = 200_000  # circuitsvis draws each cell as an object of its own

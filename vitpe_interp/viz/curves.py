@@ -13,6 +13,7 @@ from vitpe_interp.viz.style import AS_TEXT, GREY, PANEL, Look, add_legend, looks
 from vitpe_interp.viz.tables import (
     has,
     metric_label,
+    name_of,
     names_in,
     require_one_row_each,
     select,
@@ -37,8 +38,8 @@ def curves(
 ) -> Axes:
     """A metric across depth: a line for each condition, with its 95% band and chance level.
 
-    A metric of heads is drawn as the mean of each layer's heads, with no band. A missing value
-    leaves a gap.
+    A metric of heads is drawn as the mean of each layer's heads, with no band, unless `by` is
+    `"head"`. A missing value leaves a gap.
 
     Args:
         table: A `Result`, or a table with its columns.
@@ -58,20 +59,21 @@ def curves(
     if not has(rows, "layer"):
         raise ValueError(f"{metric!r} has no layers. Draw it with intervals().")
     rows, label = rows[rows["layer"].notna()], metric_label(metric)
-    if has(rows, "head") and rows["head"].notna().all():
+    averages_heads = by != "head" and has(rows, "head")
+    if averages_heads and rows["head"].notna().all():
         require_one_row_each(rows, [by, "layer", "head"])
         numbers = [column for column in ("value", "chance") if column in rows]
         groups = rows.groupby([by, "layer"], sort=False, dropna=False)[numbers]
         rows = groups.agg(pd.Series.mean, skipna=False).reset_index()
         label += "\n(mean of heads)"
-    elif has(rows, "head"):
+    elif averages_heads:
         rows = rows[rows["head"].isna()]
     require_one_row_each(rows, [by, "layer"])
 
     ax = one_axes(ax)
     entries: dict[str, Artist] = {}
     for name, line in rows.sort_values("layer").groupby(by, dropna=False):
-        name, layers = str(name), _numbers(line, "layer")
+        name, layers = name_of(by, name), _numbers(line, "layer")
         style: dict[str, Any] = {**look[name]._asdict(), "markersize": 4, "linewidth": 1.5}
         (entries[name],) = ax.plot(layers, _numbers(line, "value"), label=name, **style)
         low, high = _numbers(line, "low"), _numbers(line, "high")
@@ -82,7 +84,7 @@ def curves(
     entries = {name: entries[name] for name in names_in(rows, by)}
     if has(rows, "chance"):
         _draw_chance(ax, rows, by, look)
-        entries["chance"] = Line2D([], [], **_CHANCE)
+        entries["chance level" if "chance" in entries else "chance"] = Line2D([], [], **_CHANCE)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     sites = rows["site"].dropna().unique() if "site" in rows else []
     tidy(ax, f"Layer ({sites[0]})" if len(sites) == 1 else "Layer", label)
@@ -150,7 +152,7 @@ def _draw_chance(ax: Axes, rows: pd.DataFrame, by: str, look: dict[str, Look]) -
         ax.axhline(levels[0], label="chance", **_CHANCE)
         return
     for name, line in rows.sort_values("layer").groupby(by, dropna=False):
-        style = {**_CHANCE, "color": look[str(name)].color}
+        style = {**_CHANCE, "color": look[name_of(by, name)].color}
         ax.plot(_numbers(line, "layer"), _numbers(line, "chance"), label="chance", **style)
 
 

@@ -11,16 +11,15 @@ from matplotlib.figure import Figure
 from vitpe_interp.errors import NotApplicableError, require_positive
 from vitpe_interp.model.activations import Activations
 from vitpe_interp.model.network import Network
-from vitpe_interp.viz.arrays import array_of, spread, title_with
+from vitpe_interp.viz.arrays import array_of, as_array, spread
 from vitpe_interp.viz.heatmaps import (
     add_colour_bar,
-    as_array,
     centred_extent,
     colour_scale,
     label_cells,
     small_maps,
 )
-from vitpe_interp.viz.style import one_axes
+from vitpe_interp.viz.style import one_axes, set_title
 
 _AXES = ("rows", "columns", "width")
 _MAX_TILES = 16  # a side
@@ -105,7 +104,7 @@ def positional_spectrum(
     ax = one_axes(ax)
     image = ax.imshow(power, extent=centred_extent(power), **colour_scale(power, np.zeros(1)))
     label_cells(ax, "Cycles across the image", "Cycles down the image")
-    title_with(ax, condition, layer)
+    set_title(ax, condition, layer=layer)
     add_colour_bar(image, ax, "Share of positional power")
     return ax
 

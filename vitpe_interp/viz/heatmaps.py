@@ -1,4 +1,4 @@
-"""Matrices as colour: the parts that every heat map shares, and the grid of heads."""
+"""Matrices as colour: the parts that every heat map shares."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,24 +8,13 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from vitpe_interp.viz.style import AS_TEXT, figure_of, many_axes, one_axes
-from vitpe_interp.viz.tables import has, metric_label, require_one_row_each, select, table_of
+from vitpe_interp.viz.style import AS_TEXT, figure_of, many_axes, set_title
 
-_MAX_TICKS = 24
 _MAX_COLUMNS = 6
 _ROUNDING = 1e-9
-
-
-def as_array(values: Any, *axes: str) -> np.ndarray:
-    """An array, or a tensor from any device, as floats with one dimension for each of `axes`."""
-    if hasattr(values, "detach"):
-        values = values.detach().cpu().double().numpy()
-    array = np.asarray(values, dtype=float)
-    if array.ndim != len(axes) or not array.size:
-        raise ValueError(f"Expected an array of ({', '.join(axes)}), got shape {array.shape}.")
-    return array
 
 
 def colour_scale(*arrays: np.ndarray, diverging: bool = False) -> dict[str, Any]:
@@ -57,6 +46,11 @@ def label_cells(ax: Axes, xlabel: str = "Column", ylabel: str = "Row") -> None:
     ax.set_ylabel(ylabel, **AS_TEXT)
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+
+
+def outline_cell(ax: Axes, row: int, column: int, colour: str) -> None:
+    """Mark one cell of an image."""
+    ax.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, fill=False, color=colour, lw=2))
 
 
 def centred_extent(values: np.ndarray) -> tuple[float, float, float, float]:
@@ -92,88 +86,6 @@ def small_maps(
         image = panel.imshow(values, extent=centred_extent(values) if centred else None, **scale)
         label_cells(panel, xlabel if row == len(axes) - 1 else "", "" if column else ylabel)
         panel.tick_params(labelsize="small")
-        panel.set_title(title, fontsize="medium", **AS_TEXT)
+        set_title(panel, title)
     add_colour_bar(image, axes, label)
     return figure_of(axes[0, 0])
-
-
-def labelled_heatmap(
-    values: Any,
-    *,
-    row_labels: Sequence[object],
-    column_labels: Sequence[object],
-    xlabel: str,
-    ylabel: str,
-    label: str,
-    diverging: bool,
-    ax: Axes | None = None,
-) -> Axes:
-    """A matrix with named rows and columns, and a colour bar. Missing values are grey.
-
-    Args:
-        values: (row, column).
-        row_labels: One for each row, from the top.
-        column_labels: One for each column.
-        xlabel: What the columns are.
-        ylabel: What the rows are.
-        label: What the colour is.
-        diverging: Centre the scale on zero, for values whose sign matters.
-        ax: Where to draw. By default, a new figure.
-    """
-    values = as_array(values, "row", "column")
-    if values.shape != (len(row_labels), len(column_labels)):
-        raise ValueError(
-            f"Got {len(row_labels)} row and {len(column_labels)} column labels for a "
-            f"{values.shape[0]}×{values.shape[1]} matrix."
-        )
-    height, width = np.clip(0.28 * np.array(values.shape), 2.2, 6.5)
-    ax = one_axes(ax, (width + 2, height + 0.9))
-    image = ax.imshow(values, aspect="auto", **colour_scale(values, diverging=diverging))
-    for axis, labels in ((ax.xaxis, column_labels), (ax.yaxis, row_labels)):
-        # A number that is left out can be counted to, and a name cannot.
-        counted = all(str(each).replace(" ", "").isdigit() for each in labels)
-        places = range(0, len(labels), -(-len(labels) // _MAX_TICKS) if counted else 1)
-        texts = [str(labels[place]) for place in places]
-        is_long = axis is ax.xaxis and max(map(len, texts)) > 3
-        slant: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-        axis.set_ticks(places, texts, fontsize="small", **(slant if is_long else {}), **AS_TEXT)
-    ax.set_xlabel(xlabel, **AS_TEXT)
-    ax.set_ylabel(ylabel, **AS_TEXT)
-    add_colour_bar(image, ax, label)
-    return ax
-
-
-def head_grid(
-    table: Any,
-    metric: str,
-    condition: str | None = None,
-    *,
-    variant: str | None = None,
-    ax: Axes | None = None,
-) -> Axes:
-    """A metric of heads under one condition, with layers across and heads down.
-
-    Example:
-        ```python
-        vi.plot.head_grid(result, "positional_score", "permuted")
-        ```
-    """
-    rows = select(table_of(table), metric, condition=condition, variant=variant)
-    if not has(rows, "head"):
-        raise ValueError(f"{metric!r} has no heads. Draw it with curves() or intervals().")
-    rows = rows[rows["head"].notna()]
-    require_one_row_each(rows, ["layer", "head"])
-    grid = rows.pivot(index="head", columns="layer", values="value")
-    ax = labelled_heatmap(
-        grid.to_numpy(dtype=float),
-        row_labels=list(grid.index),
-        column_labels=list(grid.columns),
-        xlabel="Layer",
-        ylabel="Head",
-        label=metric_label(metric),
-        diverging=bool((rows["value"] < 0).any()),
-        ax=ax,
-    )
-    if has(rows, "condition"):
-        ax.set_title(rows["condition"].iloc[0], fontsize="medium", **AS_TEXT)
-    return ax

@@ -9,13 +9,12 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from vitpe_interp.errors import NotApplicableError
-from vitpe_interp.hooks.names import indices
 from vitpe_interp.model.activations import Activations
 from vitpe_interp.model.network import Network
 from vitpe_interp.model.position.encoding import Signal
 from vitpe_interp.model.position.scheme import Positions, PositionScheme
-from vitpe_interp.viz.arrays import array_of
-from vitpe_interp.viz.heatmaps import as_array, small_maps
+from vitpe_interp.viz.arrays import array_of, as_array, one_index
+from vitpe_interp.viz.heatmaps import small_maps
 
 _HEAD_AXES = ("head", "row offset", "column offset")
 _Pairs = Float[Tensor, "head patch patch"]
@@ -90,7 +89,7 @@ def _providers(
     if not isinstance(source, Network | Activations):
         raise TypeError(f"Expected a model or a cache, got {type(source).__name__}.")
     model = source.model if isinstance(source, Activations) else source
-    (layer,) = indices("layer", layer, model.cfg.n_layers)
+    layer = one_index("layer", layer, model.cfg.n_layers)
     if not (schemes := model.position.providers(signal, layer)):
         raise NotApplicableError(
             f"Layer {layer} of a model with pos_encoding={model.cfg.pos_encoding!r} {lack}."

@@ -12,11 +12,12 @@ from matplotlib.figure import Figure
 from vitpe_interp.viz.arrays import spread
 from vitpe_interp.viz.curves import curves, intervals
 from vitpe_interp.viz.embedding import positional_spectrum
-from vitpe_interp.viz.heatmaps import head_grid, small_maps_shape
+from vitpe_interp.viz.heatmaps import small_maps_shape
+from vitpe_interp.viz.labelled import head_grid
 from vitpe_interp.viz.offsets import attention_by_offset
 from vitpe_interp.viz.probes import probe_map, probe_predictions
 from vitpe_interp.viz.similarity import N_LAYERS_SHOWN, similarity_matrices
-from vitpe_interp.viz.style import AS_TEXT, PANEL, new_figure
+from vitpe_interp.viz.style import AS_TEXT, PANEL, new_figure, set_title
 from vitpe_interp.viz.tables import has
 
 _COLUMNS = 3
@@ -52,8 +53,7 @@ def overview(result: Any) -> Figure:
     places = figure.add_gridspec(len(heights), columns, height_ratios=heights)
     for index, panel in enumerate(panels):
         ax = panel.draw(ax=figure.add_subfigure(places[divmod(index, columns)]).add_subplot())
-        title = ", ".join(filter(None, [ax.get_title(), panel.title]))
-        ax.set_title(title, fontsize="medium", **AS_TEXT)
+        set_title(ax, ax.get_title(), panel.title)
     for index, block in enumerate(blocks, len(rows)):
         part = figure.add_subfigure(places[index, :])
         block.draw(ax=part.subplots(*block.shape, squeeze=False))

@@ -7,9 +7,9 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from vitpe_interp.errors import require_choice
-from vitpe_interp.viz.arrays import array_of, title_with
+from vitpe_interp.viz.arrays import array_of
 from vitpe_interp.viz.heatmaps import add_colour_bar, colour_scale, label_cells
-from vitpe_interp.viz.style import GREY, add_legend, looks, one_axes, tidy
+from vitpe_interp.viz.style import GREY, add_legend, looks, one_axes, set_title, tidy
 from vitpe_interp.viz.tables import names_in
 
 _GRID_AXES = ("row", "column")
@@ -38,7 +38,7 @@ def probe_map(
     # The scale spans one cell or more, so that a near-perfect probe does not look uneven.
     image = ax.imshow(errors, **colour_scale(errors, np.array([0.0, 1.0])))
     label_cells(ax)
-    title_with(ax, condition, layer)
+    set_title(ax, condition, layer=layer)
     add_colour_bar(image, ax, "Probe error (cells)")
     return ax
 
@@ -85,9 +85,9 @@ def probe_predictions(
         "exact": ax.plot(true, true, color=GREY, linestyle=":")[0],
     }
     tidy(ax, f"True {axis}", f"Predicted {axis}")
-    title_with(ax, condition, layer)
+    set_title(ax, condition, layer=layer)
     # A poor probe's band fills the axes, so the legend gets a strip of its own above them.
-    ax.set_ylim(-0.05 * true[-1], 1.2 * true[-1])
+    ax.set_ylim(*np.multiply((-0.05, 1.2), max(1, true[-1])))
     ticks = true[:: -(-len(true) // _MAX_TICKS)]
     ax.set(xticks=ticks, yticks=ticks)
     strip = {"ncols": 4, "columnspacing": 1, "handlelength": 1.4, "handletextpad": 0.4}

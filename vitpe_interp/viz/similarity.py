@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
 
-from vitpe_interp.viz.arrays import array_of, spread, title_with
-from vitpe_interp.viz.heatmaps import add_colour_bar, colour_scale, label_cells
-from vitpe_interp.viz.style import AS_TEXT, figure_of, many_axes, one_axes
+from vitpe_interp.viz.arrays import array_of, spread
+from vitpe_interp.viz.heatmaps import add_colour_bar, colour_scale, label_cells, outline_cell
+from vitpe_interp.viz.style import AS_TEXT, figure_of, many_axes, one_axes, set_title
 
 _AXES = ("rows", "columns", "rows", "columns")
 N_LAYERS_SHOWN = 5
@@ -42,6 +41,7 @@ def similarity_matrices(
     ]
     if not keys:
         raise ValueError("Expected a Result that holds vi.SSDC(), at this site and variant.")
+    keys = [key for key in keys if key.variant == variant] or keys  # as `Result.array` chooses
     if conditions is None:
         conditions = list(dict.fromkeys(key.condition for key in keys))
     if layers is None:
@@ -63,7 +63,7 @@ def similarity_matrices(
         panel.set(xticks=[0, n_patches - 1], yticks=[0, n_patches - 1])
         panel.tick_params(labelsize="x-small", length=2)
         if row == 0:
-            title_with(panel, None, layers[column] % result.about["n_layers"])
+            set_title(panel, layer=layers[column] % result.about["n_layers"])
         if row == len(conditions) - 1:
             panel.set_xlabel("Patch", labelpad=-6)
         if column == 0:
@@ -101,8 +101,8 @@ def patch_similarity(
     cosines = similarity[row, column]
     ax = one_axes(ax)
     image = ax.imshow(cosines, **colour_scale(np.delete(cosines, row * columns + column)))
-    ax.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, fill=False, color="#D55E00", lw=2))
+    outline_cell(ax, row, column, "#D55E00")
     label_cells(ax)
-    title_with(ax, condition, layer)
+    set_title(ax, condition, layer=layer)
     add_colour_bar(image, ax, f"Mean cosine with patch ({row}, {column})")
     return ax

@@ -121,6 +121,13 @@ def tidy(ax: Axes, xlabel: str, ylabel: str) -> None:
     ax.set_axisbelow(True)
 
 
+def set_title(ax: Axes, *parts: object, layer: int | None = None) -> None:
+    """Say above a panel what it shows, leaving out the parts that are None or empty."""
+    words = [str(part) for part in parts if part not in (None, "")]
+    words += [] if layer is None else [f"layer {layer}"]
+    ax.set_title(", ".join(words), fontsize="medium", **AS_TEXT)
+
+
 def add_legend(on: Axes | FigureBase, entries: Mapping[str, Artist], **options: Any) -> Legend:
     """A legend that shows every name as it is written, even one that starts with `_`."""
     options = {"frameon": False, "fontsize": "small", **options}

@@ -38,10 +38,17 @@ def table_of(source: Any) -> pd.DataFrame:
     return table
 
 
+def name_of(column: str, cell: Any) -> str:
+    """What a legend calls a value: text is itself, and others are `head 3` or `no variant`."""
+    if isinstance(cell, str):
+        return cell
+    return f"no {column}" if pd.isna(cell) else f"{column} {cell}"
+
+
 def names_in(table: pd.DataFrame, column: str) -> list[str]:
-    """The values of a column as text, in order of appearance."""
+    """The names of a column's values, in order of appearance."""
     require_choice("column", column, table.columns)
-    return list(dict.fromkeys(map(str, table[column])))
+    return list(dict.fromkeys(name_of(column, cell) for cell in table[column].unique()))
 
 
 def select(table: pd.DataFrame, metric: str, **wanted: object) -> pd.DataFrame:

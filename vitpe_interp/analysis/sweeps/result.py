@@ -7,7 +7,7 @@ import pandas as pd
 
 from vitpe_interp.errors import require_choice
 
-_VALUES = ("score", "change", "recovered")
+_VALUES = {"score": "", "change": "change in ", "recovered": "fraction recovered: "}
 
 
 @final
@@ -40,40 +40,38 @@ class Sweep:
         value: Literal["score", "change", "recovered"] | str | None = None,
         layer: int | None = None,
     ) -> Any:
-        """A heat map with a row for each layer. Returns the matplotlib Axes.
+        """A heat map with layers across, like `vi.plot.head_grid`. Returns the matplotlib Axes.
 
         Args:
             ax: The Axes to draw on; new ones by default.
             value: The column to show: `recovered`, or `change` where that is missing.
             layer: Show this layer alone. A sweep over patches is then drawn on its grid.
         """
-        from vitpe_interp.viz.heatmaps import labelled_heatmap
+        from vitpe_interp.viz.labelled import table_heatmap
+        from vitpe_interp.viz.style import set_title
 
         table = self.table
         if value is None:
             value = "recovered" if table["recovered"].notna().any() else "change"
         require_choice("value", value, _VALUES)
-        down, across = "layer", [name for name in table.columns[1:] if name not in _VALUES]
-        if len(across) > 1 and table["point"].nunique() == 1:
-            across.remove("point")
+        across, down = "layer", [name for name in table.columns if name not in ("layer", *_VALUES)]
+        point = None
+        if len(down) > 1 and table["point"].nunique() == 1:
+            down.remove("point")
+            point = table["point"].iloc[0]
         if layer is not None:
             require_choice("layer of this sweep", layer, table["layer"].unique())
             table = table[table["layer"] == layer]
-            if across == ["row", "column"]:
-                down, across = "row", ["column"]
-        rows = table[down].unique()
-        columns = table[across].drop_duplicates().astype(str).agg(" ".join, axis=1)
-        labels = {"score": "", "change": "change in ", "recovered": "fraction recovered: "}
-        return labelled_heatmap(
-            table[value].to_numpy().reshape(len(rows), len(columns)),
-            row_labels=[str(row) for row in rows],
-            column_labels=list(columns),
-            xlabel=", ".join(across).capitalize(),
-            ylabel=down.capitalize(),
-            label=labels[value] + self.score_name,
-            diverging=value != "score",
-            ax=ax,
+            if "column" in down:
+                across = down.pop()
+        label = _VALUES[value] + self.score_name
+        ax = table_heatmap(
+            table, value, down, across, label=label, diverging=value != "score", ax=ax
         )
+        if across == "column":
+            ax.set_aspect("equal")
+        set_title(ax, point, None if self.method == "exact" else self.method, layer=layer)
+        return ax
 
     def __repr__(self) -> str:
         points = ", ".join(self.table["point"].unique())

@@ -1,24 +1,14 @@
 """One image's attention, read out of a cache and checked."""
 
 from dataclasses import dataclass
-from numbers import Integral
 from typing import final
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from vitpe_interp.hooks.names import indices
 from vitpe_interp.model.activations import Activations
-
-
-def one_index(kind: str, given: object, count: int) -> int:
-    """A single layer, head or image. A negative one counts from the end."""
-    if isinstance(given, Tensor) and given.ndim == 0:
-        given = given.item()
-    if isinstance(given, bool) or not isinstance(given, Integral):
-        raise ValueError(f"{kind} must be one whole number, not {given!r}.")
-    return indices(kind, int(given), count)[0]
+from vitpe_interp.viz.arrays import one_index
 
 
 @final
@@ -72,6 +62,16 @@ class Patterns:
     def rollout_depth(self) -> int:
         """How many layers, from 0, were cached without a gap."""
         return sum(rank == layer for rank, layer in enumerate(self.layers))
+
+    def token(self, given: object) -> int:
+        """An index, or a patch's (row, column). None is the class token, or else the centre."""
+        rows, columns = self.cache.grid
+        if given is None:
+            given = 0 if self.cache.model.cfg.class_token else (rows // 2, columns // 2)
+        if not (isinstance(given, tuple) and len(given) == 2):
+            return one_index("token", given, self.n_tokens)
+        row, column = one_index("row", given[0], rows), one_index("column", given[1], columns)
+        return self.cache.n_prefix + row * columns + column
 
     def at(self, layer: int) -> Float[Tensor, "head token token"]:
         if layer not in self.layers:

@@ -1,7 +1,5 @@
 """The picture under the attention: what the model saw, patch by patch."""
 
-import base64
-import io
 from typing import Any
 
 import einops
@@ -14,11 +12,12 @@ from vitpe_interp.data.load import load_images
 from vitpe_interp.data.preprocess import denormalize, preprocess
 from vitpe_interp.viz.viewer.patterns import Patterns
 
+COLOUR_MAP = "inferno"  # of the attention that is drawn over it
 _CACHE_THE_INPUT = "add 'hook_input' to names_filter"
 
 
-def picture_png(patterns: Patterns, images: Any) -> str:
-    """The model's input as a PNG in base64, with each patch in the slot where it was seen."""
+def seen_picture(patterns: Patterns, images: Any) -> Image.Image:
+    """The model's input, with each patch in the slot where it was seen."""
     cfg, (rows, columns) = patterns.cache.model.cfg, patterns.cache.grid
     x = _model_input(patterns, images)
     expected = (3, rows * cfg.patch_size, columns * cfg.patch_size)
@@ -36,9 +35,7 @@ def picture_png(patterns: Patterns, images: Any) -> str:
     seen = einops.rearrange(
         patches[patterns.origins], "(row col) h w c -> (row h) (col w) c", row=rows
     )
-    file = io.BytesIO()
-    Image.fromarray(seen.numpy()).save(file, "PNG")
-    return base64.b64encode(file.getvalue()).decode()
+    return Image.fromarray(seen.numpy())
 
 
 def _model_input(patterns: Patterns, images: Any) -> Float[Tensor, "3 height width"]:

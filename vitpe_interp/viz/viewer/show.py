@@ -1,6 +1,8 @@
 """`show_attention`: from caches to one self-contained element."""
 
+import base64
 import hashlib
+import io
 import json
 from collections.abc import Mapping
 from html import escape
@@ -13,9 +15,10 @@ from vitpe_interp.errors import require_choice
 from vitpe_interp.hooks.names import Indices, indices
 from vitpe_interp.model.activations import Activations
 from vitpe_interp.model.cache import ActivationCache
+from vitpe_interp.viz.arrays import one_index
 from vitpe_interp.viz.viewer.packing import BYTES_PER_WEIGHT, STEPS_PER_OCTAVE, TOP_LEVEL, pack
-from vitpe_interp.viz.viewer.patterns import Patterns, one_index
-from vitpe_interp.viz.viewer.picture import picture_png
+from vitpe_interp.viz.viewer.patterns import Patterns
+from vitpe_interp.viz.viewer.picture import COLOUR_MAP, seen_picture
 from vitpe_interp.viz.viewer.view import AttentionView
 
 _MAX_MEGABYTES = 25
@@ -30,7 +33,7 @@ def show_attention(
     heads: Indices = None,
     layer: int | None = None,
     head: int | Literal["mean", "rollout"] = "mean",
-    token: int | None = None,
+    token: int | tuple[int, int] | None = None,
 ) -> AttentionView:
     """Attention drawn over the picture: point at a patch to see where it looks.
 
@@ -54,8 +57,8 @@ def show_attention(
         heads: The heads to include. By default, all.
         layer: The layer shown first. By default, the first included.
         head: The head shown first, the mean of the included heads, or the rollout.
-        token: The token chosen first, counting prefix tokens. By default the class token, or the
-            central patch if there is none.
+        token: The token chosen first, as a patch's (row, column) or an index that counts prefix
+            tokens. By default the class token, or the central patch if there is none.
     """
     conditions = _conditions(cache, image)
     kept_layers, kept_heads = _selection(conditions, layers, heads)
@@ -77,15 +80,12 @@ def show_attention(
             f"Rollout through layer {layer} needs every earlier pattern, and that of layer "
             f"{depth} was not cached. Name 'pattern' in names_filter."
         )
-    if token is None:
-        rows, columns = first.cache.grid
-        token = 0 if cfg.class_token else cfg.n_prefix + rows // 2 * columns + columns // 2
 
     data = {
         "layers": kept_layers,
         "heads": kept_heads,
         "rolled": rolled,
-        "start": {"layer": layer, "head": head, "token": one_index("token", token, first.n_tokens)},
+        "start": {"layer": layer, "head": head, "token": first.token(token)},
         "levels": {"top": TOP_LEVEL, "perOctave": STEPS_PER_OCTAVE},
         "colours": _colours(),
         "conditions": [
@@ -148,7 +148,8 @@ def _require_small(
 def _condition(
     patterns: Patterns, images: Any, layers: list[int], heads: list[int], rolled: list[int]
 ) -> dict[str, Any]:
-    picture, rollouts = picture_png(patterns, images), patterns.rollouts(rolled)
+    picture, rollouts = io.BytesIO(), patterns.rollouts(rolled)
+    seen_picture(patterns, images).save(picture, "PNG")
     weights = {}
     for layer in layers:
         maps = patterns.at(layer)[heads]
@@ -157,7 +158,7 @@ def _condition(
         "grid": patterns.cache.grid,
         "prefix": patterns.prefix_names,
         "origins": patterns.origins.tolist(),
-        "picture": picture,
+        "picture": base64.b64encode(picture.getvalue()).decode(),
         "weights": weights,
     }
 
@@ -165,7 +166,7 @@ def _condition(
 def _colours() -> list[list[int]]:
     from matplotlib import colormaps
 
-    return [list(map(int, rgba)) for rgba in colormaps["inferno"](range(256), bytes=True)]
+    return [list(map(int, rgba)) for rgba in colormaps[COLOUR_MAP](range(256), bytes=True)]
 
 
 def _element(data: dict[str, Any]) -> str:
