@@ -266,7 +266,7 @@ def test_bad_requests_are_refused(options, message):
 def test_the_plot_shows_the_table(kind):
     sweep = vi.patching_sweep(small_model(), pixels(), target=vi.AblatePE(), **kind)
     table = sweep.table
-    shown = sweep.plot(Figure().subplots()).images[0].get_array()
+    shown = sweep.plot(Figure().subplots()).images[0].get_array().T
     assert len(shown) == table.layer.nunique()
     np.testing.assert_allclose(shown.ravel(), table.recovered)
     assert repr(sweep).startswith(f"Sweep({len(table)} cells")

@@ -82,7 +82,7 @@ def _open(source: Any, split: str | None) -> Images:
         else:
             raise FileNotFoundError(
                 f"There is no file or folder {path}, and {str(source)!r} is not one of the "
-                f"named data sets: {', '.join(NAMES)}."
+                f"named data sets: sample, {', '.join(NAMES)}."
             )
     else:
         images = _open_object(source)

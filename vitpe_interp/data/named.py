@@ -16,7 +16,7 @@ from vitpe_interp.data.shapes import shapes
 from vitpe_interp.data.sources import ArraySource, Source
 from vitpe_interp.errors import require_choice
 
-NAMES = ("sample", "shapes", "cifar10", "cifar100")
+NAMES = ("shapes", "cifar10", "cifar100")  # of the data sets that have splits
 _PHOTOS = ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg")
 _N_CROPS = 128
 _CROP_SIDES = (160, 280)
@@ -46,7 +46,7 @@ def read_sample() -> Images:
 
 
 def read_named(name: str, split: str | None) -> Images:
-    """One of the `NAMES` that have splits: `train` by default."""
+    """A split of one of `NAMES`: `train` by default."""
     split = "train" if split is None else split
     require_choice(f"split of {name}:", split, ("train", "test"))
     return shapes(split) if name == "shapes" else _cifar(name, split)
