@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 _LIBRARIES = {"vitpe_interp", "torch", "numpy", *sys.stdlib_module_names}
+_CONSTANTS = (CodeType, int, float, str, tuple, list, dict, np.ndarray, torch.Tensor)
 
 
 def fingerprint(value: object) -> str:
@@ -41,10 +42,15 @@ def own_code(cls: type) -> dict[str, object]:
     """The bytecode and the constants of the user's classes among `cls` and its bases."""
     code: dict[str, object] = {}
     for name, member in _own_members(cls).items():
-        for wrapped in ("fget", "func", "__func__", "__code__"):  # properties and static methods
+        for wrapped in ("fget", "func", "__func__"):  # properties and static methods
             member = getattr(member, wrapped, member)
+        if isinstance(member, FunctionType):
+            defaults = [*(member.__defaults__ or ()), *(member.__kwdefaults__ or {}).values()]
+            # A dataclass's defaults are in its instances.
+            counted = defaults and not (name == "__init__" and is_dataclass(cls))
+            member = (member.__code__, defaults) if counted else member.__code__
         is_special = name.startswith("__") and name not in ("__init__", "__call__")
-        if isinstance(member, CodeType | int | float | str | tuple) and not is_special:
+        if isinstance(member, _CONSTANTS) and not is_special:
             code[name] = member
     return code
 

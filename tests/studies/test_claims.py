@@ -26,7 +26,7 @@ TABLE = planted({("a", "on"): [1, 2, 4], ("a", "off"): [1, 1, 1], ("b", "on"): [
 def verdicts(value, table=TABLE, beside=None, **rule):
     value = {"metric": "x", "run": "a", "condition": "on"} | value
     rule |= {key: Selection(**value | rule[key]) for key in ("minus", "over") if key in rule}
-    return judge([Claim(text="t", value=Selection(**value), **rule)], table, ["a", "b"], beside)
+    return judge([Claim(text="t", value=Selection(**value), **rule)], table, ["a", "b"], beside, {})
 
 
 def verdict(*arguments, **rule):
@@ -73,6 +73,13 @@ def test_every_layer_must_hold_and_the_worst_is_shown():
     assert row.rule == "x, on: (a) − (b) > 0"
     row = verdict({}, minus={"layer": 0}, below=7)
     assert (row.verdict, row.layer, row.value) == ("held", 2, 6)
+    assert row.rule == "x, a, on: (each value) − (layer 0) < 7"
+
+
+def test_the_rule_names_measurements_that_differ():
+    table = pd.concat([TABLE, TABLE.assign(measurement="n")])
+    row = verdict({"measurement": "m"}, table, minus={"measurement": "n"}, at_least=0)
+    assert row.rule == "x, a, on: (m) − (n) ≥ 0"
 
 
 def test_lists_give_a_verdict_each_and_pair_with_themselves():
@@ -101,6 +108,9 @@ def test_the_site_beside_has_its_own_verdict():
     table = pd.concat([TABLE, planted({("a", "on"): [-1]}, site="resid_pre")])
     row = verdict({"layer": 0, "site": "ln1_out"}, table, "resid_pre", above=0)
     assert (row.verdict, row.verdict_beside, row.value_beside) == ("held", "failed", -2)
+    between = {"minus": {"site": "resid_pre"}, "above": 0}
+    row = verdict({"layer": 0, "site": "ln1_out"}, table, "resid_pre", **between)
+    assert (row.verdict, pd.isna(row.verdict_beside)) == ("held", True)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +119,9 @@ def test_the_site_beside_has_its_own_verdict():
         ({"condition": None}, TABLE, "Say which condition"),
         ({}, pd.concat([TABLE, TABLE.assign(site="resid_pre")]), "Say which site"),
         ({}, pd.concat([TABLE, TABLE.assign(measurement="n")]), "Say which measurement"),
+        ({"layer": 1, "reduce": "change"}, TABLE, "needs two layers"),
+        ({"layer": [2, -1], "reduce": "change"}, TABLE, "needs two layers"),
+        ({"reduce": "change"}, TABLE[TABLE["layer"] == 0], "needs two layers"),
         ({"layer": 3}, TABLE, "Unknown layer"),
         ({"layer": -4}, TABLE, "Unknown layer"),
         ({"layer": -1}, TABLE[TABLE["layer"] < 2], "Unknown layer"),

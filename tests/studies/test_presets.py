@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 
 import vitpe_interp as vi
 from tests.helpers import SCHEMES
+from vitpe_interp.studies import data as study_data
 
 CIFAR = ["geometry", "anchoring", "encodings", "nopos", "manifold"]
 
@@ -25,6 +27,34 @@ def test_every_claim_of_a_preset_gets_a_verdict(name, out, tmp_path, write_image
     assert set(claims["claim"]) == {claim.text for claim in study.claims}
     assert "not run" not in set(claims["verdict"])
     assert claims["published"].str.len().all()
+    untested = claims[claims["verdict"] == "not tested"]
+    assert untested["claim"].nunique() == {"encodings": 6, "geometry": 2}.get(name, 0)
+    assert untested["value"].isna().all()
+    assert all("about cifar10, and the study's data has other" in r for r in untested["rule"])
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({}, None),
+        ({"last": "lorry"}, "the study's data has other class names"),
+        ({"n_train": 90_000}, "the study's data has 90,000 training and 10,000 test images"),
+        ({"side": 64}, "the study's images are 64×64 pixels"),
+    ],
+)
+def test_a_copy_of_cifar10_is_told_from_other_data(monkeypatch, change, reason):
+    copy = {"last": "airplane", "n_train": 50_000, "side": 32} | change
+    names = ["Truck", "ship", "horse", "frog", "dog", "deer", "cat", "bird", "automobile"]
+    pixels = np.zeros((10, copy["side"], copy["side"], 3), np.uint8)
+    ten = vi.load_images(pixels, labels=[*names, copy["last"]])
+
+    def load(source, split, limit):
+        return ten[np.arange(limit or (copy["n_train"] if split == "train" else 10_000)) % 10]
+
+    monkeypatch.setattr(study_data, "load_images", load)
+    data = study_data.Data(source="copy", train_limit=50, test_limit=20)
+    assert data.difference_from("cifar10") == reason
+    assert data.difference_from("shapes") == "the study has other data"
 
 
 def test_presets_share_their_trainings():

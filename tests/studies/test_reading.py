@@ -59,6 +59,10 @@ def test_paths_start_at_the_file_and_overrides_at_the_caller(tiny, tmp_path, mon
         ("epochs = 2", "seed = 2", "The seed comes from the study's seeds"),
         ("seeds = 2", "seeds = [1, 1]", "distinct"),
         ("seeds = 2", "seeds = 0", "a count above 0"),
+        ("seeds = 2", "seeds =\N{NO-BREAK SPACE}2", r"in 'seeds =\xa02'"),
+        ("below = 1.0001", "below = 0.5", "No value is > 0.9999 and < 0.5"),
+        ("below = 0\n", "below = nan\n", "No value is < nan"),
+        ("below = 0\n", 'below = 0\ndata = "cifar"\n', "Did you mean 'cifar10'"),
         ("seeds = 2", "seeds = ", "is not valid TOML: Invalid value (at line 3"),
     ],
 )

@@ -1,13 +1,18 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import vitpe_interp as vi
-from tests.helpers import noise_images, small_model
+from tests.helpers import SCHEMES, noise_images, small_model
+from vitpe_interp.training.gpu import is_replayable
+from vitpe_interp.training.step import Step
 
 RESULTS = ["loss", "train_accuracy", "eval_accuracy"]
 
@@ -49,6 +54,37 @@ def test_two_processes_train_the_model_that_one_does(tmp_path):
 def test_the_replayed_graph_trains_as_the_cpu_does(interventions):
     on_gpu = run(small_model().cuda(), interventions=interventions, augment=0)
     assert_close(on_gpu, run(small_model(), interventions=interventions, augment=0))
+
+
+class OffTheHost(TorchDispatchMode):
+    """Fails on any operation that takes a CPU tensor. The meta device itself refuses a read."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        assert not any(tensor.is_cpu for tensor in tensors), operation
+        has_no_meta_kernel = "fused_adamw" in str(operation)
+        return None if has_no_meta_kernel else operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_step_that_is_captured_never_touches_the_host(scheme, monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)
+    model = small_model(scheme, n_layers=2, causal=scheme == "none", alibi_slopes=[1, 0.5])
+    edits = (vi.PermuteTokens(within="rows", fraction=0.5),)
+    step = Step(model.to("meta").train(), vi.Recipe(), edits, cropped=False)
+    ids = torch.zeros(4, dtype=torch.int64, device="meta")
+    assert is_replayable(step)
+    with OffTheHost():
+        step(torch.zeros(4, 3, 12, 16, dtype=torch.uint8, device="meta"), ids, ids)
+
+
+def test_a_users_scheme_is_not_captured():
+    class FromTheHost(vi.PositionScheme, name="from_the_host"):
+        def embed(self, at):
+            return torch.randn(1, 12, 32).to(at.coordinates)
+
+    assert not is_replayable(Step(small_model("from_the_host"), vi.Recipe(), (), cropped=False))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,7 @@ import torch
 import vitpe_interp as vi
 from tests.helpers import noise_images, small_model
 from vitpe_interp import storage
-from vitpe_interp.fingerprint import fingerprint
-from vitpe_interp.training import resume
+from vitpe_interp.training import loop, resume
 
 RESULTS = ["epoch", "loss", "train_accuracy", "eval_accuracy", "lr"]
 
@@ -75,11 +75,18 @@ def test_a_checkpoint_of_another_run_is_refused(tmp_path):
     assert (tmp_path / "training.safetensors").read_bytes() == before
 
 
-def test_settings_that_print_alike_are_told_apart():
-    order = list(range(64))
-    one, other = (vi.PermuteTokens(permutation=p) for p in (order, [*order[:62], 63, 62]))
-    assert repr(one) == repr(other)
-    assert fingerprint(one) != fingerprint(other)
+def test_a_checkpoint_outlives_a_release_that_adds_a_setting(tmp_path, monkeypatch):
+    @dataclass(frozen=True, kw_only=True)
+    class Later(vi.Recipe):
+        clip: float = field(default=0.0, metadata={"added_later": True})
+
+    history = run(tmp_path / "earlier")[1]
+    monkeypatch.setattr(loop, "Recipe", Later)
+    assert run(tmp_path / "earlier")[1].equals(history)
+    run(tmp_path / "clipped", clip=1.0)
+    for folder, clip in [("earlier", 1.0), ("clipped", 0.0)]:
+        with pytest.raises(ValueError, match="it has clip = "):
+            run(tmp_path / folder, clip=clip)
 
 
 def test_a_truncated_checkpoint_is_named(tmp_path):

@@ -56,7 +56,7 @@ def study(
     )
     result = run_study(loaded, out, device=device)
     if is_main():
-        lines = [f"{row.verdict:9} {row.claim} [{row.rule}]" for row in result.claims.itertuples()]
+        lines = [f"{row.verdict:10} {row.claim} [{row.rule}]" for row in result.claims.itertuples()]
         _print_utf8("\n".join([*lines, f"{result.folder / 'report.html'}\n"]))
 
 

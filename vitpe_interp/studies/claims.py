@@ -2,12 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, final
 
 import pandas as pd
 
+from vitpe_interp.data.named import NAMES
+from vitpe_interp.errors import require_choice
 from vitpe_interp.studies.selection import NO_LAYER, Selection, listed
 from vitpe_interp.studies.settings import within
 
@@ -26,6 +28,7 @@ class Claim:
     Attributes:
         text: The claim in words.
         published: The published value, in words.
+        data: The named data set that it is about, if it says nothing of other data.
         value: What is measured. Several runs or conditions get a verdict each.
         minus: Subtracted from it, seed by seed.
         over: What it is divided by, seed by seed.
@@ -35,6 +38,7 @@ class Claim:
 
     text: str
     published: str = ""
+    data: str | None = None
     value: Selection
     minus: Selection | None = None
     over: Selection | None = None
@@ -48,6 +52,10 @@ class Claim:
             raise ValueError("A claim takes minus or over, not both.")
         if not self._bounds:
             raise ValueError("A claim needs a bound: above, at_least, below or at_most.")
+        if not self._can_hold():
+            raise ValueError(f"No value is {self._bounds_text}.")
+        if self.data is not None:
+            require_choice("data set", self.data, NAMES)
         if not self.value.run:
             raise ValueError("A claim's value needs a run.")
 
@@ -56,18 +64,32 @@ class Claim:
         bounds = {">": self.above, "≥": self.at_least, "<": self.below, "≤": self.at_most}
         return {sign: bound for sign, bound in bounds.items() if bound is not None}
 
+    @property
+    def _bounds_text(self) -> str:
+        return " and ".join(f"{sign} {bound:g}" for sign, bound in self._bounds.items())
+
+    def _can_hold(self) -> bool:
+        lows = [bound for sign, bound in self._bounds.items() if sign in ">≥"] or [-math.inf]
+        highs = [bound for sign, bound in self._bounds.items() if sign in "<≤"] or [math.inf]
+        return all(low <= high for low in lows for high in highs)
+
     def verdicts(
-        self, table: pd.DataFrame, runs: Collection[str], beside: str | None
+        self, table: pd.DataFrame, runs: Collection[str], beside: str | None, other_data: str | None
     ) -> Iterator[dict[str, Any]]:
         """A row of `COLUMNS` for each comparison that the claim makes."""
         for sides in self._comparisons():
             row = {"claim": self.text, "published": self.published, "rule": self._rule(sides)}
+            if other_data:
+                rule = f"{row['rule']}. It is about {self.data}, and {other_data}."
+                yield row | {"rule": rule, "verdict": "not tested"}
+                continue
             if any(side.run not in runs for side in sides):
                 yield row | {"verdict": "not run"}
                 continue
             row |= self._judge(sides, table)
-            if beside is not None and self.value.site is not None:
-                moved = [replace(side, site=beside) if side.site else side for side in sides]
+            # A claim that compares two sites would compare `beside` with itself.
+            if beside is not None and sides[0].site is not None and sides[0].site == sides[-1].site:
+                moved = [replace(side, site=beside) for side in sides]
                 row |= {f"{key}_beside": cell for key, cell in self._judge(moved, table).items()}
             yield row
 
@@ -110,21 +132,30 @@ class Claim:
 
     def _rule(self, sides: Sequence[Selection]) -> str:
         words = [side.words() for side in sides]
+        if sides[0].measurement != sides[-1].measurement:
+            words = [[*own, side.measurement or ""] for own, side in zip(words, sides, strict=True)]
         shared = [word for word in words[0] if all(word in side for side in words)]
         own = [", ".join(word for word in side if word not in shared) for side in words]
-        compared = (" − " if self.minus else " ÷ ").join(f"({side})" for side in own if side)
-        bounds = " and ".join(f"{sign} {bound:g}" for sign, bound in self._bounds.items())
-        return " ".join(filter(None, [", ".join(shared) + ":", compared, bounds]))
+        operator = " − " if self.minus else " ÷ "
+        compared = operator.join(f"({side or 'each value'})" for side in own) if own[1:] else ""
+        return " ".join(filter(None, [", ".join(shared) + ":", compared, self._bounds_text]))
 
 
 def judge(
-    claims: Sequence[Claim], table: pd.DataFrame, runs: Collection[str], beside: str | None
+    claims: Sequence[Claim],
+    table: pd.DataFrame,
+    runs: Collection[str],
+    beside: str | None,
+    other_data: Mapping[str, str | None],
 ) -> pd.DataFrame:
-    """The verdicts on `claims`, given the `runs` that were made."""
+    """The verdicts on `claims`, given the `runs` that were made.
+
+    `other_data` says, for a data set's name, why the table is not of that data set.
+    """
     rows: list[dict[str, Any]] = []
     for claim in claims:
         with within(f"The claim {claim.text!r}"):
-            rows += claim.verdicts(table, runs, beside)
+            rows += claim.verdicts(table, runs, beside, other_data.get(claim.data or ""))
     return verdict_table(rows)
 
 

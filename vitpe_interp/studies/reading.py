@@ -14,10 +14,11 @@ from vitpe_interp.metrics.base import SITES, Metric
 from vitpe_interp.model.position.scheme import SCHEMES
 from vitpe_interp.storage import StrPath
 from vitpe_interp.studies.claims import Claim
+from vitpe_interp.studies.data import Data
 from vitpe_interp.studies.selection import Selection, listed
 from vitpe_interp.studies.settings import Table, build, merged, public_value, typed, within
 from vitpe_interp.studies.source import read_toml, study_path
-from vitpe_interp.studies.study import Data, Measurement, Part, Run, Study
+from vitpe_interp.studies.study import Measurement, Part, Run, Study
 from vitpe_interp.training.recipe import Recipe
 
 _LARGE_SIDE = 100  # pixels; between CIFAR or Tiny ImageNet, and ImageNet

@@ -130,7 +130,7 @@ def _rehearse(study: Study, jobs: _Jobs, measurements: _Measurements, device: to
                 result = measure(model, few, metrics, block.conditions, progress=False)
             rows += _rows(name, job.seed, title, result)
     table = study.with_depths(study_table(rows))
-    judge(study.claims, table, study.runs, study.beside)
+    judge(study.claims, table, study.runs, study.beside, other_data={})
     check_sections(study, table)
 
 
@@ -176,5 +176,7 @@ def _collect(
         "models": models,
     }
     table = study_table(rows)
-    claims = judge(study.claims, study.with_depths(table), study.runs, study.beside)
+    named = {claim.data for claim in study.claims if claim.data}
+    other_data = {name: study.data.difference_from(name) for name in named}
+    claims = judge(study.claims, study.with_depths(table), study.runs, study.beside, other_data)
     return StudyResult(table, claims, about, folder)

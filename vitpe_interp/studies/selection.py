@@ -50,8 +50,6 @@ class Selection:
     def __post_init__(self) -> None:
         if [] in (self.run, self.condition, self.layer):
             raise ValueError("An empty list selects nothing. Leave the key out to select all.")
-        if self.reduce == "change" and isinstance(self.layer, int):
-            raise ValueError('reduce = "change" needs two layers, as in layer = [0, 1].')
 
     def rows(self, table: pd.DataFrame) -> pd.DataFrame:
         """The table's rows of the chosen runs and conditions, at every layer and head."""
@@ -112,6 +110,8 @@ class Selection:
                 require_choice(f"layer of {self.metric!r}", layer, by_layer.index)
             by_layer = by_layer.loc[layers]
         if self.reduce == "change":
+            if by_layer.index[0] == by_layer.index[-1]:
+                raise ValueError('reduce = "change" needs two layers, as in layer = [0, 1].')
             change = by_layer["value"].iloc[-1] - by_layer["value"].iloc[0]
             return pd.DataFrame({"layer": [NO_LAYER], "value": change, "chance": float("nan")})
         if self.reduce is not None:

@@ -1,6 +1,7 @@
 """Where a study's text comes from: a preset or a file. Nothing here needs torch."""
 
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -31,10 +32,14 @@ def read_text(path: Path) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"{path} is not valid TOML: {error}.") from None
+        # The line's repr shows what an editor hides, such as a no-break space.
+        at = re.search(r"at line (\d+)", str(error))
+        line = " in " + repr(text.split("\n")[int(at[1]) - 1]) if at else ""
+        raise ValueError(f"{path} is not valid TOML: {error}{line}.") from None
 
 
 def parse_setting(text: str) -> dict[str, Any]:

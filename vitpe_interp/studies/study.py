@@ -7,46 +7,14 @@ from typing import final
 import pandas as pd
 
 from vitpe_interp.config import HookedViTConfig
-from vitpe_interp.data.images import Images
-from vitpe_interp.data.load import load_images
-from vitpe_interp.data.named import NAMES, read_named
-from vitpe_interp.errors import require_positive
 from vitpe_interp.hooks.intervention import Intervention
 from vitpe_interp.metrics.base import Metric
 from vitpe_interp.studies.claims import Claim
+from vitpe_interp.studies.data import Data
 from vitpe_interp.studies.selection import Selection
 from vitpe_interp.training.recipe import Recipe
 
 RUNS_FOLDER = "runs"
-
-
-@final
-@dataclass(frozen=True, kw_only=True)
-class Data:
-    """A named data set or a folder with splits, and how many images of each split to sample."""
-
-    source: str
-    train_split: str = "train"
-    test_split: str = "test"
-    train_limit: int | None = None
-    test_limit: int | None = None
-
-    def __post_init__(self) -> None:
-        limits = {"train_limit": self.train_limit, "test_limit": self.test_limit}
-        require_positive(**{name: limit for name, limit in limits.items() if limit is not None})
-        if self.train_split == self.test_split:
-            raise ValueError(f"train_split and test_split are both {self.test_split!r}.")
-
-    def train(self) -> Images:
-        return self._split(self.train_split, self.train_limit)
-
-    def test(self) -> Images:
-        return self._split(self.test_split, self.test_limit)
-
-    def _split(self, split: str, limit: int | None) -> Images:
-        if self.source in NAMES:  # whatever the working directory holds under that name
-            return load_images(read_named(self.source, split), limit=limit)
-        return load_images(self.source, split=split, limit=limit)
 
 
 @final

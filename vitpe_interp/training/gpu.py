@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vitpe_interp.distributed import world
 from vitpe_interp.interventions.tokens import PermuteTokens
+from vitpe_interp.training.resume import scheme_code
 from vitpe_interp.training.step import Step
 
 # Real steps that run before the capture, while kernels are compiled and workspaces allocated.
@@ -44,6 +45,14 @@ class _Replayed:
         self.graph.replay()  # a capture records the step and does not run it
 
 
+def is_replayable(step: Step) -> bool:
+    """A replay runs no Python, so only code that is known to stay on the device can be captured."""
+    only_draws = all(
+        isinstance(edit, PermuteTokens) and edit.permutation is None for edit in step.interventions
+    )
+    return only_draws and not step.model.scopes.active() and not scheme_code(step.model.cfg)
+
+
 @contextmanager
 def accelerated(step: Step) -> Iterator[Callable[..., None]]:
     """`step`, as fast as its device and hooks allow. On a CPU, compiling gains nothing."""
@@ -51,14 +60,10 @@ def accelerated(step: Step) -> Iterator[Callable[..., None]]:
     if model.device.type != "cuda":
         yield step
         return
-    has_hooks, alone = bool(model.scopes.active()), world()[1] == 1
-    # A replay runs no Python, so only edits known to stay on the device can be captured.
-    replayable = all(
-        isinstance(edit, PermuteTokens) and edit.permutation is None for edit in step.interventions
-    )
+    alone = world()[1] == 1
     was_compiled = model.compile_blocks
     step.augment = torch.compile(step.augment, dynamic=False)
-    model.compile_blocks = bool(step.interventions) or has_hooks or not alone
+    model.compile_blocks = bool(step.interventions or model.scopes.active()) or not alone
     if not model.compile_blocks:
         step.forward = torch.compile(step.forward, dynamic=False)
     try:
@@ -66,6 +71,6 @@ def accelerated(step: Step) -> Iterator[Callable[..., None]]:
             torch.cuda.device(model.device),
             torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS),
         ):
-            yield _Replayed(step) if alone and replayable and not has_hooks else step
+            yield _Replayed(step) if alone and is_replayable(step) else step
     finally:
         model.compile_blocks = was_compiled
