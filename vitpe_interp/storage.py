@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT_VERSION = 1
+_STAGING = ".vitpe-interp.partial-"
 
 StrPath = str | os.PathLike[str]
 
@@ -48,12 +49,15 @@ def claim(folder: StrPath) -> Iterator[Path]:
 def write_files(folder: StrPath, files: Mapping[str, bytes | str]) -> None:
     """Write `files` into `folder`. Nothing is replaced until all of them are whole on disk.
 
-    They replace their namesakes in the order given. Under `torchrun`, only rank 0 writes.
+    They replace their namesakes one by one, in the order given, and a kill can come between any
+    two: order them so that the folder can be read after each. Under `torchrun`, only rank 0 writes.
     """
     if not is_main():
         return
     with claim(folder) as path:
-        staging = Path(tempfile.mkdtemp(prefix=".partial-", dir=path))
+        for abandoned in path.glob(f"{_STAGING}*"):  # by a writer that was killed
+            shutil.rmtree(abandoned, ignore_errors=True)
+        staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=path))
         try:
             for name, content in files.items():
                 with (staging / name).open("wb") as file:
@@ -96,7 +100,7 @@ def tensor_bytes(tensors: Mapping[str, Tensor]) -> bytes:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """The tensors in a safetensors file."""
+    """The tensors in a safetensors file. They map the file, so copy any that are kept."""
     try:
         return safetensors.torch.load_file(path)
     except safetensors.SafetensorError as error:

@@ -6,7 +6,7 @@ import torch
 import vitpe_interp as vi
 from tests.checkpoints.oracles import edit_json, save, transformers_model
 from tests.helpers import SCHEMES, pixels, small_model
-from vitpe_interp.checkpoints import files
+from vitpe_interp.checkpoints import files, native
 from vitpe_interp.checkpoints.load import read_checkpoint
 from vitpe_interp.config import Preprocessing
 
@@ -65,6 +65,26 @@ def test_an_edited_config(changes, message, tmp_path):
     edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(ValueError, match=message):
         vi.HookedViT.from_pretrained(tmp_path)
+
+
+def test_a_setting_edited_by_hand_counts(tmp_path):
+    model = small_model("rope")
+    model.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", config=model.cfg.to_dict() | {"rope_base": 7.0})
+    assert read_checkpoint(tmp_path)[0].rope_base == 7
+
+
+def test_weights_replaced_during_loading_are_not_given_the_wrong_config(tmp_path, monkeypatch):
+    small_model("rope").save_pretrained(tmp_path)
+    read_tensors = native.read_tensors
+
+    def overtaken(path):
+        small_model("none", seed=1).save_pretrained(tmp_path)
+        return read_tensors(path)
+
+    monkeypatch.setattr(native, "read_tensors", overtaken)
+    with pytest.raises(ValueError, match="replaced while"):
+        read_checkpoint(tmp_path)
 
 
 def test_our_own_checkpoint_is_replaced_and_a_failed_save_leaves_it_whole(tmp_path):

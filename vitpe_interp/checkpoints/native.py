@@ -1,6 +1,11 @@
-"""The package's own format: `config.json` beside `model.safetensors`."""
+"""The package's own format: `config.json` beside `model.safetensors`.
+
+Two files cannot be replaced at once. So while a save is under way, `config.json` describes both the
+new weights and those that they replace, and the checksum says which of them the folder holds.
+"""
 
 import hashlib
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,8 +14,10 @@ from torch import Tensor
 
 from vitpe_interp.checkpoints.files import CONFIG, WEIGHT_FILES, WEIGHTS, Files, Folder
 from vitpe_interp.config import HookedViTConfig
+from vitpe_interp.distributed import is_main
 from vitpe_interp.storage import (
     StrPath,
+    claim,
     read_json,
     read_tensors,
     tensor_bytes,
@@ -18,7 +25,7 @@ from vitpe_interp.storage import (
     write_files,
 )
 
-_CHECKSUM = "weights_sha256"
+_CHECKSUM, _REPLACED = "weights_sha256", "replaces"
 
 
 def is_native(config: Mapping[str, Any]) -> bool:
@@ -32,14 +39,20 @@ def write_checkpoint(
     """Save a model, in its own precision. Only a checkpoint in this format is ever replaced."""
     require_replaceable(folder)
     weights = tensor_bytes(state_dict)
+    record = {_CHECKSUM: hashlib.sha256(weights).hexdigest(), "config": cfg.to_dict()}
     try:
-        config = versioned_json(
-            {_CHECKSUM: hashlib.sha256(weights).hexdigest(), "config": cfg.to_dict()}
-        )
+        config = versioned_json(record)
     except TypeError as error:
         raise ValueError(f"The config holds a value that JSON cannot: {error}.") from error
-    # The config goes first, so that a folder is known as ours however far the write got.
-    write_files(folder, {CONFIG: config, WEIGHTS: weights})
+    if not is_main():
+        return
+    with claim(folder) as path:
+        if (path / CONFIG).exists():
+            both = versioned_json(record | {_REPLACED: read_json(path / CONFIG)})
+            write_files(path, {CONFIG: both, WEIGHTS: weights})
+            write_files(path, {CONFIG: config})
+        else:  # the config goes first, so that the folder is known as ours however far this gets
+            write_files(path, {CONFIG: config, WEIGHTS: weights})
 
 
 def require_replaceable(folder: StrPath) -> None:
@@ -55,13 +68,17 @@ def read_native(
     config: Mapping[str, Any], files: Files
 ) -> tuple[HookedViTConfig, dict[str, Tensor]]:
     """The inverse of `write_checkpoint`."""
-    cfg = HookedViTConfig.from_dict(config["config"])
     path = files.require(WEIGHTS)
-    weights = read_tensors(path)
     with path.open("rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() != config[_CHECKSUM]:
+        weights = read_tensors(path)
+        checksum = hashlib.file_digest(file, "sha256").hexdigest()
+        if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            raise ValueError(f"{path} was replaced while it was being read. Try again.")
+    while config[_CHECKSUM] != checksum:
+        if _REPLACED not in config:
             raise ValueError(
                 f"{path} is damaged, or is not the file that this {CONFIG} was saved with: "
                 "its checksum differs."
             )
-    return cfg, weights
+        config = config[_REPLACED]
+    return HookedViTConfig.from_dict(config["config"]), weights
