@@ -1,7 +1,9 @@
 """What a model is: its architecture, its position scheme, and how it expects its images."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
+from types import UnionType
 from typing import Any, Literal, Self, get_args, get_origin
 
 from vitpe_interp.errors import require_choice, require_positive
@@ -19,13 +21,24 @@ def height_width(size: Size) -> tuple[int, int]:
 
 
 def _normalise_fields(config: Any) -> None:
-    """Check the `Literal` fields and freeze lists, so that a config equals its JSON round trip."""
+    """Check each field's type and freeze lists, so that a config equals its JSON round trip."""
     for spec in fields(config):
-        value = getattr(config, spec.name)
+        value = _plain(getattr(config, spec.name))
         if get_origin(spec.type) is Literal:
             require_choice(spec.name, value, get_args(spec.type))
-        else:
-            object.__setattr__(config, spec.name, _plain(value))
+        elif not _is_a(value, spec.type):
+            kind = re.sub(r"<class '|'>|\w+\.", "", str(spec.type))
+            raise ValueError(f"{spec.name} must be {kind}, not {value!r}.")
+        object.__setattr__(config, spec.name, value)
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    """As `isinstance`, but an int is a float, a bool is no number, and a str is no sequence."""
+    if isinstance(kind, UnionType):
+        return any(_is_a(value, option) for option in get_args(kind))
+    if isinstance(value, bool | str):
+        return kind in (bool, str) and isinstance(value, kind)
+    return isinstance(value, int | float if kind is float else get_origin(kind) or kind)
 
 
 def _plain(value: Any) -> Any:
@@ -59,6 +72,8 @@ class Preprocessing:
     std: Sequence[float] = (0.5, 0.5, 0.5)
 
     def __post_init__(self) -> None:
+        if self.crop is not None:
+            object.__setattr__(self, "crop", height_width(_plain(self.crop)))
         _normalise_fields(self)
         height_width(self.resize)
         if len(self.mean) != 3 or len(self.std) != 3 or 0 in self.std:
@@ -158,6 +173,8 @@ class HookedViTConfig:
             raise ValueError("d_projection cannot be negative, and needs n_classes=0.")
         if not 0 <= self.dropout < 1:
             raise ValueError(f"dropout must lie in [0, 1), not {self.dropout}.")
+        if not (self.ln_eps >= 0 and self.rope_base > 0):
+            raise ValueError("ln_eps cannot be negative, and rope_base must be above 0.")
         if len(set(schemes)) < len(schemes):
             raise ValueError(f"pos_encoding={self.pos_encoding!r} names a scheme twice.")
         if self.pooling != "mean" and not self.class_token:
