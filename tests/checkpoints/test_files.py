@@ -1,5 +1,6 @@
 """Where checkpoints come from, and what is said when they cannot be had."""
 
+import copy
 import shutil
 import subprocess
 import sys
@@ -85,10 +86,18 @@ def test_paths_that_hold_no_checkpoint(folder, tmp_path):
 )
 def test_a_live_module_is_copied(make):
     module = make()
-    for tensor in read_module(module)[1].values():
+    for tensor in vi.HookedViT.from_model(module).state_dict().values():
         tensor.zero_()
     torch.testing.assert_close(module.state_dict(), make().state_dict(), atol=0, rtol=0)
     assert vi.HookedViT.from_model(module.bfloat16()).dtype == torch.bfloat16
+
+
+def test_a_model_does_not_change_with_the_file_that_it_came_from(folder):
+    model = vi.HookedViT.from_pretrained(folder)
+    before = copy.deepcopy(model.state_dict())
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.write(bytes(Path(file.name).stat().st_size))
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
 def test_a_transformers_folder_imports_neither_library(folder):
@@ -161,10 +170,17 @@ def test_preprocessing_is_not_guessed_when_the_hub_is_out_of_reach(hub):
     module = transformers_model("ViTModel")
     module.config.name_or_path = "someone/model"
     hub.failure = errors.LocalEntryNotFoundError("no route")
-    with pytest.raises(OSError, match=r"preprocessor_config\.json.*name_or_path"):
+    with pytest.raises(OSError, match=r"processor_config\.json.*name_or_path"):
         read_module(module)
     hub.failure = errors.RepositoryNotFoundError("404", response=MagicMock())
     assert read_module(module)[0].image_size == (16, 16)
+
+
+def test_a_cached_file_of_a_tokenizer_does_not_hide_the_image_processor(hub, folder):
+    (folder / "processor_config.json").write_text("{}")
+    (folder / "preprocessor_config.json").write_text('{"size": 12}')
+    hub.download("someone/model", "processor_config.json", None)
+    assert read_checkpoint("someone/model")[0].image_size == (12, 12)
 
 
 def test_a_path_is_never_a_hub_id(hub):

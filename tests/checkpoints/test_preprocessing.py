@@ -111,3 +111,12 @@ def test_timm(overlay, tmp_path):
     stored = vi.HookedViT.from_pretrained(save(module, tmp_path))
     for model in (stored, vi.HookedViT.from_model(module)):
         assert_same_pixels(model, torch.stack([transform(image) for image in IMAGES]))
+
+
+@pytest.mark.parametrize("nested", [{}, {"image_processor": {"size": 20}}])
+def test_with_both_files_the_same_one_counts_as_in_transformers(nested, tmp_path):
+    save(transformers_model("ViTModel"), tmp_path)
+    transformers.ViTImageProcessorPil(size=12).save_pretrained(tmp_path)
+    (tmp_path / "processor_config.json").write_text(json.dumps(nested))
+    processor = transformers.ViTImageProcessorPil.from_pretrained(tmp_path)
+    assert_same_pixels(vi.HookedViT.from_pretrained(tmp_path), processed(processor))

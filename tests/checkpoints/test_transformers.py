@@ -38,6 +38,7 @@ CASES = [
     ("Dinov2Model", {}),
     ("Dinov2Model", {"use_swiglu_ffn": True, "qkv_bias": False, "use_mask_token": False}),
     ("Dinov2ForImageClassification", {"mlp_ratio": 2}),
+    ("Dinov2ForImageClassification", {"num_labels": 0}),
     ("Dinov2WithRegistersModel", {"num_register_tokens": 0}),
     ("Dinov2WithRegistersModel", {"num_register_tokens": 3, "use_swiglu_ffn": True}),
     ("Dinov2WithRegistersForImageClassification", {}),
@@ -56,6 +57,7 @@ CASES = [
     ("CLIPVisionModelWithProjection", {"projection_dim": 6}),
     ("CLIPModel", {"projection_dim": 6}),
     ("CLIPForImageClassification", {}),
+    ("CLIPForImageClassification", {"num_labels": 0}),
 ]
 
 
@@ -136,7 +138,14 @@ def test_class_names(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("option", "value"), [("hidden_act", "mish"), ("num_channels", 1), ("patch_size", [4, 2])]
+    ("option", "value"),
+    [
+        ("hidden_act", "mish"),
+        ("num_channels", 1),
+        ("patch_size", [4, 2]),
+        ("is_causal", True),
+        ("head_dim", 8),
+    ],
 )
 def test_an_unimplemented_option_is_refused_by_name(option, value, tmp_path):
     save(transformers_model("ViTModel", **{option: value}), tmp_path)
@@ -202,3 +211,26 @@ def test_a_subclass_is_refused():
 
     with pytest.raises(ValueError, match="Mine is not supported"):
         vi.HookedViT.from_model(Mine(transformers_model("ViTModel").config))
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "value"),
+    [
+        ("embeddings.patch_embeddings.projection", "stride", (2, 2)),
+        ("layers.1.attention", "scaling", 1.0),
+        ("layers.1.mlp", "activation_fn", torch.nn.ReLU()),
+        ("layernorm", "eps", 0.5),
+    ],
+)
+def test_a_module_edited_by_hand_is_refused(path, name, value):
+    module = transformers_model("ViTModel")
+    setattr(module.get_submodule(path), name, value)
+    with pytest.raises(ValueError, match=f"{path}.{name} is .*its config"):
+        vi.HookedViT.from_model(module)
+
+
+def test_a_config_edited_after_its_module_was_built_is_refused():
+    module = transformers_model("ViTModel")
+    module.config.hidden_act = "relu"
+    with pytest.raises(ValueError, match=r"activation_fn is .*its config"):
+        vi.HookedViT.from_model(module)

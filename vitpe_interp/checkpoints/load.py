@@ -1,4 +1,7 @@
-"""From a name or a live module to a config and weights, whatever the format."""
+"""From a name or a live module to a config and weights, whatever the format.
+
+The weights may share memory with their file or module. The model that takes them makes the copy.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,7 +36,7 @@ def read_checkpoint(name: StrPath) -> tuple[HookedViTConfig, Weights]:
 
 
 def read_module(module: nn.Module) -> tuple[HookedViTConfig, Weights]:
-    """The config of a live timm or transformers model, and a copy of its weights on the CPU."""
+    """The config of a live timm or transformers model, and its weights on the CPU."""
     model: Any = module
     # A subclass may compute anything, so only the libraries' own classes pass.
     library, name = type(model).__module__.partition(".")[0], type(model).__name__
@@ -46,8 +49,7 @@ def read_module(module: nn.Module) -> tuple[HookedViTConfig, Weights]:
             cfg, weights = from_transformers(*stored_form(model), _processor_at(source))
         else:
             raise _refusal(f"The class {type(model).__module__}.{name}")
-    copies = {key: tensor.clone() for key, tensor in weights.items()}
-    return replace(cfg, provenance={"source": source or name}), copies
+    return replace(cfg, provenance={"source": source or name}), weights
 
 
 def _read(config: dict[str, Any], files: Files) -> tuple[HookedViTConfig, Weights]:

@@ -45,11 +45,14 @@ _FILTERS: dict[int, Any] = dict(
 
 def processor_options(files: Files) -> dict[str, Any] | None:
     """The options of a checkpoint's image processor, if it has one."""
-    path = files.find("preprocessor_config.json", "processor_config.json")
-    if path is None:
-        return None
-    content = read_json(path)
-    return content.get("image_processor") if path.name == "processor_config.json" else content
+    joint, own = "processor_config.json", "preprocessor_config.json"
+    path = files.find(joint, own)
+    if path and path.name == joint:
+        options: dict[str, Any] | None = read_json(path).get("image_processor")
+        if options is not None:
+            return options
+        path = files.find(own)
+    return read_json(path) if path else None
 
 
 def default_options(processor: str, image_size: Size) -> dict[str, Any]:

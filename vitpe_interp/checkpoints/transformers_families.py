@@ -120,6 +120,11 @@ def _with_qkv_bias(layout: Layout, options: Options) -> Layout:
     return replace(layout, absent=absent)
 
 
+def _classifies(options: Options, tensors: Tensors) -> bool:
+    """With `num_labels=0` a classifier has no weights, and still pools in its own way."""
+    return "classifier.weight" in tensors or "ForImageClassification" in options["architecture"]
+
+
 def _vit(options: Options, tensors: Tensors) -> Plan:
     return {}, _with_qkv_bias(_VIT, options)
 
@@ -139,7 +144,7 @@ def _dinov2(options: Options, tensors: Tensors) -> Plan:
     settings = {
         "d_mlp": hidden,
         "layer_scale": True,
-        "pooling": "class_and_mean" if "classifier.weight" in tensors else "class",
+        "pooling": "class_and_mean" if _classifies(options, tensors) else "class",
     }
     if options["use_swiglu_ffn"]:
         hidden = (int(hidden * 2 / 3) + 7) // 8 * 8
@@ -222,7 +227,7 @@ def _beit(options: Options, tensors: Tensors) -> Plan:
 
 
 def _clip(options: Options, tensors: Tensors) -> Plan:
-    if "classifier.weight" in tensors:
+    if _classifies(options, tensors):
         settings = {"ln_pre": True, "pooling": "mean", "ln_final": False}
         return settings, replace(_CLIP, unused=(*_CLIP.unused, "post_layernorm.*"))
     projection = tensors.get("visual_projection.weight")

@@ -1,8 +1,10 @@
 """Reading transformers' checkpoints and live models. Only a live one needs that library."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vitpe_interp.checkpoints.layout import Weights, convert, unsupported
@@ -21,6 +23,7 @@ _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
+_SETTINGS_OF_PARTS = ("eps", "stride", "padding", "head_dim", "scale", "scaling", "is_causal")
 
 
 def from_transformers(
@@ -34,6 +37,12 @@ def from_transformers(
         raise unsupported("num_channels", options["num_channels"])
     if options["hidden_act"] not in _ACTIVATIONS:
         raise unsupported("hidden_act", options["hidden_act"])
+    if options.get("is_causal"):  # transformers honours it in any model's config
+        raise unsupported("is_causal", True)
+    if (d_head := options.get("head_dim")) and d_head * options["num_attention_heads"] != options[
+        "hidden_size"
+    ]:
+        raise unsupported("head_dim", d_head)
     patch, patch_width = height_width(options["patch_size"])
     if patch != patch_width:
         raise unsupported("patch_size", options["patch_size"])
@@ -74,8 +83,23 @@ def stored_form(module: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
     # stable ones. `save_pretrained` itself edits the config and writes nothing on other ranks.
     from transformers.core_model_loading import revert_weight_conversion
 
+    _require_as_configured(module)
     config = module.config.to_dict() | {"architectures": [type(module).__name__]}
     return config, revert_weight_conversion(module, module.state_dict())
+
+
+def _require_as_configured(module: Any) -> None:
+    """Only the config is read, so a part that was edited by hand would be lost silently."""
+    with torch.device("meta"):
+        built = dict(type(module)(copy.deepcopy(module.config)).named_modules())
+    for path, part in module.named_modules():
+        if path not in built or path in ("classifier", "pooler"):  # their weights tell
+            continue
+        for name in ("__class__", *_SETTINGS_OF_PARTS):
+            found, expected = getattr(part, name, None), getattr(built[path], name, None)
+            if found != expected:
+                where = f"{path}.{name}".removesuffix(".__class__")
+                raise ValueError(f"Its {where} is {found!r}, where its config gives {expected!r}.")
 
 
 def _vision_options(config: Mapping[str, Any]) -> Mapping[str, Any]:
