@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from vitpe_interp import Preprocessing, load_images
-from vitpe_interp.data.batches import batches
+from vitpe_interp.data.batches import batches, one_ahead
 from vitpe_interp.data.decoding import UnreadableImageError
 
 PREP = Preprocessing(resize=4, crop=(4, 4))
@@ -80,3 +80,21 @@ def test_mixed_sizes_without_a_crop_are_refused(tmp_path, write_image):
     write_image("b.png", size=(16, 8))
     with pytest.raises(ValueError, match=r"b\.png.*needs a crop"):
         list(batches(load_images(tmp_path), Preprocessing(resize=8), 1))
+
+
+def test_one_ahead_fetches_the_next_batch_unasked_and_passes_on_errors(ramp):
+    fetched = threading.Event()
+
+    def read():
+        first, second = batches(load_images(ramp), PREP, 50)
+        yield first
+        fetched.set()
+        yield second
+        raise UnreadableImageError("the third")
+
+    ahead = one_ahead(read())
+    assert next(ahead).ids[0] == 0
+    assert fetched.wait(30)
+    assert next(ahead).ids[0] == 50
+    with pytest.raises(UnreadableImageError, match="the third"):
+        next(ahead)

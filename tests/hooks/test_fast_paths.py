@@ -1,14 +1,17 @@
 """Every shortcut gives the numbers of the plain computation."""
 
+import copy
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 import vitpe_interp as vi
 from tests.helpers import SCHEMES, pixels, relative_error, small_model
-from vitpe_interp.model import matmul, network
+from vitpe_interp.model import chunks, matmul, mixing
 from vitpe_interp.model.call import Call
 
 
@@ -26,6 +29,71 @@ def test_onednn_gives_the_product_and_its_gradient(monkeypatch):
     assert all(relative_error(a, b) < 1e-5 for a, b in zip(ours, theirs, strict=True))
 
 
+@pytest.fixture
+def always_onednn(monkeypatch):
+    """Every shortcut that depends on the machine or on a size is taken, however small the work."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("torch has no oneDNN here")
+    monkeypatch.setattr(matmul, "onednn_is_faster", lambda: True)
+    for name in ("_MIN_MULTIPLICATIONS", "_MIN_IN_EACH"):
+        monkeypatch.setattr(matmul, name, 0)
+    for name in ("_FEWEST_PAIRS", "_FEWEST_SCORES"):
+        monkeypatch.setattr(mixing, name, 0)
+    monkeypatch.setattr(chunks, "_CHUNK_VALUES", 2 * 13 * 48)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("right_batch", [(3, 2), (1, 2), (3, 1), (1, 1), ()])
+@pytest.mark.parametrize("sizes", [(5, 7, 4), (1, 7, 4), (5, 1, 4), (5, 7, 1), (1, 1, 1)])
+def test_batched_products_in_any_layout(always_onednn, right_batch, sizes):
+    n_left, n_right, width = sizes
+    left = torch.randn(3, n_left, 2, width).transpose(1, 2)
+    right = torch.randn(*right_batch, width, n_right).mT
+    for a, b in product((left, left.contiguous()), (right, right.contiguous())):
+        torch.testing.assert_close(matmul.products(a, b), (a.double() @ b.double().mT).float())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("n_at_once", [1, 2, 3, 7, 100])
+@pytest.mark.parametrize("bias_batch", [None, (1, 1), (1, 3), (5, 3)])
+def test_attention_in_parts_equals_torchs(always_onednn, monkeypatch, n_at_once, bias_batch):
+    monkeypatch.setattr(mixing, "_SCORES_AT_ONCE", n_at_once * 11 * 11)
+    q, k, v = torch.randn(5, 11, 3, 3, 8).permute(2, 0, 3, 1, 4)
+    bias = bias_batch and torch.randn(*bias_batch, 11, 11)
+    expected = F.scaled_dot_product_attention(q, k, v, attn_mask=bias)
+    monkeypatch.delattr(F, "scaled_dot_product_attention")
+    torch.testing.assert_close(mixing.attend(q, k, v, bias), expected)
+
+
+@pytest.mark.parametrize("settings", [*({"pos_encoding": s} for s in SCHEMES), {"causal": True}])
+def test_onednn_changes_no_activation(always_onednn, settings):
+    model, x = small_model(**settings), pixels(5)
+    logits, expected = copy.deepcopy(model).double().run_with_cache(x)
+    with torch.no_grad():
+        assert relative_error(model(x), logits) < 1e-5
+    cache = model.run_with_cache(x)[1]
+    torch.testing.assert_close(
+        cache.tensors, expected.tensors, atol=1e-4, rtol=1e-4, check_dtype=False
+    )
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("fast", [False, True])
+def test_packed_weights_never_outlive_an_edit(always_onednn, fast):
+    model, x = small_model(), pixels(7)
+    model = model.accelerated() if fast else model
+    before = model(x)
+    weight = model.blocks[1].mlp.down.weight
+
+    def zero_the_weight(tensor, hook):
+        weight.data.zero_()  # which no version counter sees
+
+    during = model.run_with_hooks(x, [(("resid_pre", 1), zero_the_weight)])
+    assert relative_error(during, before) > 0.01
+    assert torch.equal(during, model(x))
+    assert torch.equal(during, copy.deepcopy(model)(x))
+
+
 def test_onednn_is_not_taken_where_it_is_no_faster(monkeypatch):
     monkeypatch.setattr(matmul.timeit, "timeit", lambda *args, **kwargs: 1.0)
     assert not matmul.onednn_is_faster.__wrapped__()
@@ -37,7 +105,7 @@ def test_a_batch_taken_in_chunks_gives_the_same_output(scheme, monkeypatch):
     whole, permute = model(x), vi.PermuteTokens()
     hooks = [(("z", 1), lambda z, hook: z.flip(0))]
     expected = model.run_with_cache(x, lambda name: True, interventions=permute, fwd_hooks=hooks)[1]
-    monkeypatch.setattr(network, "_CHUNK_VALUES", 2 * 13 * 48)
+    monkeypatch.setattr(chunks, "_CHUNK_VALUES", 2 * 13 * 48)
     with torch.no_grad():
         assert relative_error(model(x), whole) < 1e-5
     cache = model.run_with_cache(x, lambda name: True, interventions=permute, fwd_hooks=hooks)[1]

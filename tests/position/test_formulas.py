@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import vitpe_interp as vi
 from tests.helpers import pixels, small_model
+from vitpe_interp.model.position import semantic
 
 CELLS = list(product(range(3), range(4)))  # token 1 + i is CELLS[i]
 PAIRS = list(product(enumerate(CELLS, 1), repeat=2))
@@ -113,14 +114,21 @@ def test_relative_bias(max_offset, reach):
     torch.testing.assert_close(cache["attn_scores", 1], content + bias)
 
 
-def test_relative():
-    scheme, cache = run("relative")
+@pytest.mark.parametrize("moved", [False, True])
+def test_relative(moved):
+    model, told, move = small_model("relative").requires_grad_(False), CELLS, None
+    if moved:  # the two images have different numbers of distinct rows and columns
+        told = [(row // 2 - 7.5, 2 * (column % 3)) for row, column in CELLS]
+        move = vi.MovePositions(to=lambda cells: torch.stack([torch.tensor(told), 3 * cells[1]]))
+    scheme = model.position.schemes["relative"]
+    both = model.run_with_cache(pixels(2), interventions=move)[1]
+    cache = {(name, 1): both[name, 1][0] for name in ("q", "k", "v", "z", "pattern", "attn_scores")}
 
     def vector(table, query, key):
         entries = [0, 0]
         if query and key:
-            cells = zip(CELLS[query - 1], CELLS[key - 1], strict=True)
-            entries = [max(-2, min(2, there - here)) + 3 for here, there in cells]
+            cells = zip(told[query - 1], told[key - 1], strict=True)
+            entries = [max(-2, min(2, int(there - here))) + 3 for here, there in cells]
         return torch.cat([table[1, axis, entry] for axis, entry in enumerate(entries)])
 
     q, k, v, pattern = (cache[name, 1] for name in ("q", "k", "v", "pattern"))
@@ -163,7 +171,9 @@ def test_conv():
     assert ("pos_out", 1) not in cache
 
 
-def test_semantic():
+@pytest.mark.parametrize("most_subtracted", [0, 100])
+def test_semantic(most_subtracted, monkeypatch):
+    monkeypatch.setattr(semantic, "_MOST_SUBTRACTED", most_subtracted)
     scheme, cache = run("semantic")
     q, k = (cache.as_grid(name, 1)[:, :, 0] for name in "qk")
 
@@ -200,3 +210,13 @@ def test_mean_pooling_leaves_out_prefix_tokens():
     model = small_model(pooling="mean", n_registers=2, n_classes=0)
     features, cache = model.run_with_cache(pixels())
     torch.testing.assert_close(features, cache["ln_final.hook_out"][:, 3:].mean(1))
+
+
+def test_semantic_distances_of_large_grids_are_exact_between_near_twins():
+    z = 30 * torch.randn(1, 2, 100, 10)
+    z = torch.cat([z, z, z + 1e-3 * torch.randn_like(z)], 2).requires_grad_()
+    exact = (z.double()[:, :, None] - z.double()[:, :, :, None]).norm(dim=-1)
+    ours = semantic._distances(z)
+    torch.testing.assert_close(ours, exact.float(), atol=1e-5, rtol=1e-5)
+    grads = [torch.autograd.grad(each.sum(), z)[0] for each in (ours, exact)]
+    torch.testing.assert_close(*grads, atol=1e-2, rtol=1e-4)

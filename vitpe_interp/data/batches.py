@@ -71,6 +71,15 @@ def batches(
     return _assemble(images, _decode_ahead(prepare, parts, batch_size), on_unreadable)
 
 
+def one_ahead(read: Iterator[Batch]) -> Iterator[Batch]:
+    """The same batches, each fetched by another thread while the one before it is in use."""
+    with ThreadPoolExecutor(1, thread_name_prefix="vitpe-fetch") as pool:
+        coming = pool.submit(next, read, None)
+        while (batch := coming.result()) is not None:
+            coming = pool.submit(next, read, None)
+            yield batch
+
+
 def _batch(images: Images, pixels: Tensor, ids: Indices) -> Batch:
     labels = None if images.labels is None else torch.from_numpy(images.labels[ids])
     return Batch(pixels, torch.from_numpy(ids), labels)
@@ -100,7 +109,8 @@ def _assemble(
                 ids.append(index)
                 pixels.append(result)
             if ids:
-                yield _batch(images, torch.stack(pixels), np.array(ids))
+                # Not torch.stack, whose threads would go on spinning on the decoders' cores.
+                yield _batch(images, torch.from_numpy(np.stack(pixels)), np.array(ids))
 
 
 def _decode_ahead(

@@ -23,7 +23,7 @@ def normalize(
     prep: Preprocessing,
 ) -> Float[Tensor, "*batch 3 height width"]:
     """The model's float32 input, from pixels in 0 to 255 (uint8) or in [0, 1] (floating point)."""
-    scaled = pixels.to(torch.float32, copy=True)
+    scaled = pixels.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     if pixels.dtype == torch.uint8:
         scaled.div_(255)
     return scaled.sub_(_per_channel(prep.mean, scaled)).div_(_per_channel(prep.std, scaled))

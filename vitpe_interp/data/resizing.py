@@ -40,10 +40,6 @@ def _crop(pixels: NDArray[np.uint8], prep: Preprocessing) -> NDArray[np.uint8]:
     return np.pad(pixels, [(0, 0)] * (pixels.ndim - 3) + padding + [(0, 0)])
 
 
-def _channels_first(pixels: NDArray[np.uint8]) -> UInt8[Tensor, "*batch 3 height width"]:
-    return torch.from_numpy(np.moveaxis(pixels, -1, -3).copy())
-
-
 def resize_and_crop(image: Image.Image, prep: Preprocessing) -> UInt8[Tensor, "3 height width"]:
     """An RGB image at the size that the model takes."""
     if image.mode != "RGB":
@@ -52,7 +48,7 @@ def resize_and_crop(image: Image.Image, prep: Preprocessing) -> UInt8[Tensor, "3
     if (width, height) != image.size:
         require_size(width, height, "once resized it would have")
         image = image.resize((width, height), Image.Resampling[prep.interpolation.upper()])
-    return _channels_first(_crop(np.asarray(image), prep))
+    return torch.from_numpy(_crop(np.asarray(image), prep).transpose(2, 0, 1).copy())
 
 
 def prepare_one(images: Images, index: int, prep: Preprocessing) -> UInt8[Tensor, "3 height width"]:
@@ -73,6 +69,7 @@ def is_ready(images: Images, prep: Preprocessing) -> bool:
 
 
 def take_ready(images: Images, ids: Indices, prep: Preprocessing) -> UInt8[Tensor, "batch 3 h w"]:
-    """The cropped pixels of images for which `is_ready` holds."""
+    """The cropped pixels of images for which `is_ready` holds, still channels-last in memory."""
     assert isinstance(images.source, ArraySource)
-    return _channels_first(_crop(images.source.pixels[images.rows[ids]], prep))
+    pixels = _crop(images.source.pixels[images.rows[ids]], prep)
+    return torch.from_numpy(np.ascontiguousarray(pixels)).permute(0, 3, 1, 2)

@@ -91,6 +91,11 @@ class HookTable:
         """Whether any of these points is in use."""
         return any(name in self.chains for name in names)
 
+    def acts_at(self, name: str) -> bool:
+        """Whether this point is edited or differentiated, and not only read."""
+        chain = self.chains.get(name)
+        return chain is not None and (bool(chain.edits) or chain.in_graph)
+
     def within(self, owner: str) -> "HookTable":
         """The points of a submodule, by their local names."""
         prefix = owner + "."

@@ -20,6 +20,7 @@ from vitpe_interp.metrics.reference import (
     first_condition,
 )
 from vitpe_interp.metrics.seen import Seen
+from vitpe_interp.model.matmul import linear, products
 from vitpe_interp.precision import precise
 
 _Patches = Float[Tensor, "batch patch width"]
@@ -65,9 +66,15 @@ class _Alignment(Accumulator):
     """Sums of tokens and of their outer products, from which every covariance follows."""
 
     def add(self, layer: int, here: _Patches, there: _Patches) -> None:
-        x, y = (side.flatten(0, 1).to(precise(side.device)) for side in (here, there))
-        sums = {"x": x.sum(0), "y": y.sum(0), "xx": x.T @ x, "yy": y.T @ y, "xy": x.T @ y}
-        sums |= {"tokens": x.new_tensor(len(x)), "images": x.new_tensor(len(here))}
+        sides = {"x": here.flatten(0, 1), "y": there.flatten(0, 1)}
+        wide, n_tokens = precise(here.device), len(sides["x"])
+        means = {name: side.mean(0, dtype=wide) for name, side in sides.items()}
+        # Centred, the products lose nothing that matters in fp32, which is several times faster.
+        centred = {name: (x - means[name].to(x)).T.contiguous() for name, x in sides.items()}
+        sums = {name: n_tokens * mean for name, mean in means.items()}
+        for a, b in ("xx", "yy", "xy"):
+            sums[a + b] = linear(centred[a], centred[b]).to(wide).addr_(sums[a], means[b])
+        sums |= {"tokens": torch.tensor(n_tokens), "images": torch.tensor(len(here))}
         for name, value in sums.items():
             self.tally.add((name, layer), value)
 
@@ -157,7 +164,7 @@ class _Neighbours(MeansWithChance):
                 f"A neighbourhood of k={self.k} holds all of a patch's {others} others. Lower k."
             )
         content = F.normalize(seen.tensor.float(), dim=-1)
-        cosine = _without_self(content @ content.mT)
+        cosine = _without_self(products(content, content))
         self._near_in_content = cosine >= cosine.topk(self.k).values[..., -1:] - _TIE
 
     def _scores(self, seen: Seen) -> Scores:

@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from vitpe_interp.hooks.point import Hook
+from vitpe_interp.model.matmul import products
 from vitpe_interp.precision import widened
 
 N_GROUPS = 10
@@ -53,7 +54,7 @@ class Seen:
     @cached_property
     def gram(self) -> Float[Tensor, "batch patch patch"]:
         """Inner products of the patch tokens."""
-        return self.patches @ self.patches.mT
+        return products(self.patches, self.patches).contiguous()
 
     @cached_property
     def cosine(self) -> Float[Tensor, "batch patch patch"]:

@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import final
 
 import numpy as np
-from scipy import stats
 
 from vitpe_interp.metrics.base import Accumulator, Array, Row, Setup, SiteMetric
 from vitpe_interp.metrics.intervals import Estimate, jackknife
@@ -20,7 +19,9 @@ def _standard_ranks(values: np.ndarray) -> np.ndarray:
     """Ranks, ties averaged, scaled so that a dot product of two is Spearman's correlation."""
     if len(values) < 2 or not np.ptp(values) > _ROUNDING:
         return np.full(max(1, len(values)), np.nan)
-    ranks = stats.rankdata(values) - (len(values) + 1) / 2
+    # scipy's rankdata sorts stably, which averaged ties do not need, and takes over twice as long.
+    _, level, n_tied = np.unique(values, return_inverse=True, return_counts=True)
+    ranks = (n_tied.cumsum() - (n_tied + len(values)) / 2)[level]
     return np.asarray(ranks / np.sqrt(np.square(ranks).sum()))
 
 

@@ -5,15 +5,13 @@ import torch
 from fancy_einsum import einsum
 from jaxtyping import Float
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.hooks.table import HookTable
 from vitpe_interp.model.layers import Linear
+from vitpe_interp.model.mixing import attend, mix, score, softmax
 from vitpe_interp.model.position.encoding import LayerPosition
 from vitpe_interp.model.position.scheme import Heads, Pairs
-
-_LONGEST_UNFUSED = 1024  # tokens; beyond this the scores themselves are the cost
 
 
 class Attention(nn.Module):
@@ -26,27 +24,28 @@ class Attention(nn.Module):
         self.out = Linear(cfg.d_model, cfg.d_model)
 
     def forward(
-        self, x: Float[Tensor, "batch token d_model"], position: LayerPosition, hooks: HookTable
-    ) -> Heads:
-        """Each head's mix of values, `z`."""
+        self,
+        x: Float[Tensor, "batch token d_model"],
+        position: LayerPosition,
+        hooks: HookTable,
+        prefix_only: bool,
+    ) -> Float[Tensor, "batch _token head d_head"]:
+        """Each head's mix of values, `z`. With `prefix_only`, it may leave out the patches'."""
         q, k, v = self.qkv(x).unflatten(-1, (3, self.cfg.n_heads, -1)).unbind(2)
         q, k, v = hooks("hook_q", q), hooks("hook_k", k), hooks("hook_v", v)
         rot_q, rot_k = position.rotate(q, k, hooks)
         bias = self._masked(position.bias(q, k, hooks), q)
         rot_q, rot_k, v = rot_q.transpose(1, 2), rot_k.transpose(1, 2), v.transpose(1, 2)
 
-        # On the CPU, torch's fused kernel takes twice as long as plain products in bfloat16.
-        slow_kernel = q.is_cpu and q.dtype == torch.bfloat16 and q.shape[1] <= _LONGEST_UNFUSED
-        if not (
-            hooks.wants("hook_attn_scores", "hook_pattern") or position.reads_pattern or slow_kernel
-        ):
-            z = F.scaled_dot_product_attention(rot_q, rot_k, v, attn_mask=bias)
-            return hooks("hook_z", z.transpose(1, 2))
+        if not (hooks.wants("hook_attn_scores", "hook_pattern") or position.reads_pattern):
+            if prefix_only and not hooks.wants("hook_z"):
+                rot_q = rot_q[:, :, : self.cfg.n_prefix]
+                bias = None if bias is None else bias[:, :, : self.cfg.n_prefix]
+            return hooks("hook_z", attend(rot_q, rot_k, v, bias).transpose(1, 2))
 
-        scores = (rot_q * self.cfg.d_head**-0.5) @ rot_k.mT
-        scores = hooks("hook_attn_scores", scores if bias is None else scores + bias)
-        pattern = hooks("hook_pattern", scores.softmax(-1, dtype=v.dtype))
-        return hooks("hook_z", position.add_values((pattern @ v).transpose(1, 2), pattern, hooks))
+        scores = hooks("hook_attn_scores", score(rot_q, rot_k, bias))
+        pattern = hooks("hook_pattern", softmax(scores, v.dtype))
+        return hooks("hook_z", position.add_values(mix(pattern, v).transpose(1, 2), pattern, hooks))
 
     def project(self, z: Heads, hooks: HookTable) -> Float[Tensor, "batch token d_model"]:
         """The sum of the heads' outputs, and the bias."""

@@ -33,7 +33,7 @@ class Block(nn.Module):
     ) -> Tensor:
         """With `prefix_only`, nothing reads the patches again, so they stop after attention."""
         attn_hooks = hooks.within("attn")
-        z = self.attn(self.ln1(resid_pre, hooks.within("ln1")), position, attn_hooks)
+        z = self.attn(self.ln1(resid_pre, hooks.within("ln1")), position, attn_hooks, prefix_only)
         if prefix_only:
             z, resid_pre = z[:, : self.n_prefix], resid_pre[:, : self.n_prefix]
         attn_out = _written(self.attn.project(z, attn_hooks), self.attn_gain, dropout)

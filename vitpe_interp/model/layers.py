@@ -52,10 +52,14 @@ class LayerNorm(nn.Module):
             out = F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
             return hooks("hook_out", out)
         wide = widened(x)  # outliers overflow when squared
-        centred = wide - wide.mean(-1, keepdim=True)
-        deviation = (centred.square().mean(-1, keepdim=True) + self.eps).sqrt()
-        scale = hooks("hook_scale", deviation.to(x.dtype))
-        normalized = hooks("hook_normalized", (centred / scale).to(x.dtype))
+        if hooks.acts_at("hook_scale"):
+            centred = wide - wide.mean(-1, keepdim=True)
+            deviation = (centred.square().mean(-1, keepdim=True) + self.eps).sqrt()
+            normalized = centred / hooks("hook_scale", deviation.to(x.dtype))
+        else:
+            normalized, _, rstd = torch.native_layer_norm(wide, x.shape[-1:], None, None, self.eps)
+            hooks("hook_scale", rstd.reciprocal().to(x.dtype))
+        normalized = hooks("hook_normalized", normalized.to(x.dtype))
         return hooks("hook_out", torch.addcmul(self.bias, normalized, self.weight))
 
 

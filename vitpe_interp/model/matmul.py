@@ -1,19 +1,25 @@
-"""The fastest exact matrix product that this machine has.
+"""The fastest exact matrix products that this machine has.
 
-On the CPU, `F.linear` goes to MKL in fp32. On some processors oneDNN, which torch also ships, is
+On the CPU, torch sends fp32 products to MKL. On some processors oneDNN, which torch also ships, is
 twice as fast for the same arithmetic. The two are timed once, and oneDNN must win clearly.
 """
 
 import timeit
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 _MIN_MULTIPLICATIONS = 2**22  # below this, oneDNN's setup costs more than it saves
+_MIN_IN_EACH = 2**20  # likewise, for each product of a batch
 _MIN_SPEEDUP = 1.25
+
+_packed: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("packed_weights", default=None)
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -23,8 +29,6 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @cache
 def onednn_is_faster() -> bool:
-    if not torch.backends.mkldnn.is_available():
-        return False
     x, weight = (torch.ones(n, 512, device="cpu", dtype=torch.float32) for n in (256, 512))
     rounds = [
         [timeit.timeit(lambda f=f: f(x, weight, None), number=1) for f in (F.linear, _onednn)]  # type: ignore[misc]
@@ -34,27 +38,79 @@ def onednn_is_faster() -> bool:
     return bool(default > _MIN_SPEEDUP * onednn)
 
 
+def suits_onednn(x: Tensor, n_multiplications: int) -> bool:
+    """Whether oneDNN is the best at a product of this size, with tensors like `x`."""
+    if (
+        torch.compiler.is_compiling()
+        or not x.is_cpu
+        or n_multiplications < _MIN_MULTIPLICATIONS
+        or torch.is_autocast_enabled("cpu")
+        or not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+    ):
+        return False
+    if x.dtype == torch.bfloat16:
+        return not torch.is_grad_enabled() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return x.dtype == torch.float32 and onednn_is_faster()
+
+
+@contextmanager
+def weights_packed_once() -> Iterator[None]:
+    """Let products share oneDNN's rearranged copy of each parameter. None may change meanwhile."""
+    token = _packed.set({})
+    try:
+        yield
+    finally:
+        _packed.reset(token)
+
+
 def linear(
     x: Float[Tensor, "*rows d_in"],
     weight: Float[Tensor, "d_out d_in"],
     bias: Float[Tensor, " d_out"] | None = None,
 ) -> Float[Tensor, "*rows d_out"]:
     """`x @ weight.T + bias`."""
-    if (
-        torch.compiler.is_compiling()
-        or not x.is_cpu
-        or x.dtype != torch.float32
-        or x.numel() * len(weight) < _MIN_MULTIPLICATIONS
-        or torch.is_autocast_enabled("cpu")
-        or not torch.backends.mkldnn.enabled
-        or not onednn_is_faster()
-    ):
+    if not suits_onednn(x, x.numel() * len(weight)):
         return F.linear(x, weight, bias)
     rows = x.reshape(-1, x.shape[-1])
     if torch.is_grad_enabled():
         # oneDNN's product has no gradient. A channels-last 1×1 convolution is the same, and has.
-        image = rows[None, :, None].permute(0, 3, 1, 2)
-        out = F.conv2d(image, weight[:, :, None, None], bias).permute(0, 2, 3, 1).contiguous()
+        out = F.conv2d(_as_image(rows), weight[:, :, None, None], bias)
+        out = out.permute(0, 2, 3, 1).contiguous()
+    elif (packed := _packed.get()) is not None and isinstance(weight, nn.Parameter):
+        if weight not in packed:
+            packed[weight] = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), len(rows))
+        out = _onednn(rows.contiguous(), packed[weight], bias)
     else:
         out = _onednn(rows.contiguous(), weight.contiguous(), bias)
     return out.view(*x.shape[:-1], len(weight))
+
+
+def products(
+    left: Float[Tensor, "*batch left width"], right: Float[Tensor, "*#batch right width"]
+) -> Float[Tensor, "*batch left right"]:
+    """`left @ right.mT`. In memory, the rows of the result may come before its batch."""
+    (*batch, n_left, width), n_right = left.shape, right.shape[-2]
+    if right.shape[:-2].numel() == 1:
+        weight = right.reshape(n_right, width)
+        if left.is_contiguous():
+            return linear(left, weight)
+        return linear(left.movedim(-2, 0), weight).movedim(0, -2)
+    if (
+        left.dtype != torch.float32  # torch itself sends bf16 to oneDNN
+        or torch.is_grad_enabled()
+        or n_left * n_right * width < _MIN_IN_EACH
+        or not suits_onednn(left, left.numel() * n_right)
+    ):
+        return left @ right.mT
+    # torch reaches oneDNN's batched product only as a convolution with a group for each matrix.
+    image = _as_image(left.movedim(-2, 0).reshape(n_left, -1))
+    filters = right.expand(*batch, -1, -1).reshape(-1, 1, 1, width).permute(0, 3, 1, 2)
+    n_groups = len(filters) // n_right
+    out: Tensor = torch.ops.mkldnn._convolution_pointwise(
+        image, filters, None, [0, 0], [1, 1], [1, 1], n_groups, "none", [], ""
+    )
+    return out.permute(0, 2, 3, 1).reshape(n_left, *batch, n_right).movedim(0, -2)
+
+
+def _as_image(rows: Float[Tensor, "row width"]) -> Float[Tensor, "1 width row 1"]:
+    return rows[None, :, None].permute(0, 3, 1, 2)

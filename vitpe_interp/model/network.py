@@ -18,16 +18,14 @@ from vitpe_interp.hooks.table import NO_HOOKS, HookTable
 from vitpe_interp.memory import require_memory
 from vitpe_interp.model.block import Block
 from vitpe_interp.model.buffers import keep_freed_memory
+from vitpe_interp.model.chunks import count_chunks
 from vitpe_interp.model.layers import LayerNorm, Linear
+from vitpe_interp.model.matmul import weights_packed_once
 from vitpe_interp.model.points import gain_points, hook_points
 from vitpe_interp.model.position.encoding import AXIS_GAIN, PositionEncoding
 from vitpe_interp.model.position.scheme import Positions, Stream
 
 Pixels = Float[Tensor, "batch 3 height width"]
-
-# On the CPU a block takes a few images at a time. The allocator then reuses its temporaries;
-# larger ones come fresh from the system each time, and page faults take a fifth of the pass.
-_CHUNK_VALUES = 2**21 + 2**19
 
 _AFTER_ATTENTION = (
     "attn.hook_result",
@@ -65,7 +63,9 @@ class Network(nn.Module):
         self.cfg = cfg
         self.patch_embed = Linear(3 * cfg.patch_size**2, cfg.d_model)
         self.prefix_tokens = nn.Parameter(torch.empty(cfg.n_prefix, cfg.d_model))
-        self.position = PositionEncoding(cfg)
+        # Schemes draw their tables, and loading must not move the caller's generator.
+        with torch.random.fork_rng(devices=[], enabled=weights is not None):
+            self.position = PositionEncoding(cfg)
         self.ln_pre = LayerNorm(cfg) if cfg.ln_pre else None
         self.blocks = nn.ModuleList(Block(cfg) for _ in range(cfg.n_layers))
         self.ln_final = LayerNorm(cfg) if cfg.ln_final else None
@@ -159,11 +159,12 @@ class Network(nn.Module):
             return run_block(block, stream, *arguments)
         if self.compile_blocks and not inside.chains:
             run_block = _compiled_block()
-        n_chunks = -(-len(stream) // max(1, _CHUNK_VALUES // (stream.shape[1] * self.cfg.d_mlp)))
-        divisible = all(chain.takes_parts for chain in inside.chains.values())
-        if n_chunks == 1 or not (stream.is_cpu and divisible) or torch.is_grad_enabled():
+        n_chunks = count_chunks(self.cfg, stream, position, inside)
+        if n_chunks == 1:
             return run_block(block, stream, *arguments)
-        return torch.cat([run_block(block, x, *arguments) for x in stream.tensor_split(n_chunks)])
+        with weights_packed_once():
+            parts = [run_block(block, x, *arguments) for x in stream.tensor_split(n_chunks)]
+        return torch.cat(parts)
 
     def _patches_end_at(self, layer: int, hooks: HookTable) -> bool:
         """Whether nothing reads the patch tokens after this layer's attention."""

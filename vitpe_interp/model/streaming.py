@@ -1,13 +1,14 @@
 """Running a model over more images than fit in memory."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from vitpe_interp.data.batches import Batch, batches
+from vitpe_interp.data.batches import Batch, batches, one_ahead
 from vitpe_interp.data.images import Images
 from vitpe_interp.data.load import load_images
 from vitpe_interp.data.preprocess import normalize
@@ -44,8 +45,16 @@ def pixel_batches(
     batch_size = default_batch_size(model) if batch_size is None else batch_size
     require_positive(batch_size=batch_size)
     transform = model.cfg.transform
-    for batch in batches(images, transform, batch_size, order=order, on_unreadable=on_unreadable):
+    read = batches(images, transform, batch_size, order=order, on_unreadable=on_unreadable)
+    if model.device.type == "cuda":  # which would otherwise idle while each batch is gathered
+        read = one_ahead(map(partial(_pinned, model.device), read))
+    for batch in read:
         yield normalize(batch.pixels.to(model.device, non_blocking=True), transform), batch
+
+
+def _pinned(device: torch.device, batch: Batch) -> Batch:
+    with torch.cuda.device(device):
+        return batch._replace(pixels=batch.pixels.pin_memory())
 
 
 @torch.no_grad()

@@ -58,9 +58,7 @@ class HookedViT(Network):
         """
         from vitpe_interp.checkpoints.load import read_checkpoint
 
-        cfg, weights = read_checkpoint(name)
-        with torch.random.fork_rng(devices=[]):  # loading must not move the caller's generator
-            model = cls(cfg, weights).to(device=local_device(device), dtype=dtype).eval()
+        model = cls(*read_checkpoint(name)).to(device=local_device(device), dtype=dtype).eval()
         return model.accelerated() if fast else model
 
     @classmethod

@@ -34,7 +34,7 @@ class Feed:
         self.streams = 3 * height * width * len(images) > _LARGEST_RESIDENT
         if not self.streams:
             decoded = [batch.pixels for batch in batches(images, self.prep, 1024)]
-            self.pixels = torch.cat(decoded).to(device)
+            self.pixels = torch.cat(decoded).to(device).contiguous()
 
     def __call__(
         self,

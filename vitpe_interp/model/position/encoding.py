@@ -157,8 +157,7 @@ class PositionEncoding(nn.Module):
         """The positions of this pass, after `hook_positions`."""
         at = self.unmoved(run.grid, run.given.device)
         run.positions = hooks.shared("hook_positions", at.coordinates, len(run.given))
-        chain = hooks.chains.get("hook_positions")
-        if chain is not None and (chain.edits or chain.in_graph):
+        if hooks.acts_at("hook_positions"):
             return replace(at, coordinates=run.positions, moved=True)
         return at
 

@@ -88,6 +88,7 @@ class PositionScheme(nn.Module):
     Attributes:
         reads_positions: Whether it reads `at.coordinates`, so that `MovePositions` acts on it.
         has_axes: Whether it multiplies its row and column parts by `at.gain`.
+        bias_per_image: Whether its bias depends on content. A CPU then takes fewer images at once.
         n_held: How many of the stream's last channels it owns. Nothing else is embedded there,
             and what a block writes there is taken back.
     """
@@ -95,6 +96,7 @@ class PositionScheme(nn.Module):
     name: ClassVar[str]
     reads_positions: ClassVar[bool] = True
     has_axes: ClassVar[bool] = False
+    bias_per_image: ClassVar[bool] = False
     n_held: int = 0
 
     def __init_subclass__(cls, name: str | None = None) -> None:

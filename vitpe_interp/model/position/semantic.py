@@ -8,9 +8,11 @@ from torch import Tensor
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.model.position.scheme import Heads, Pairs, Positions, PositionScheme
 from vitpe_interp.model.position.tables import new_table
+from vitpe_interp.precision import precise
 
 # A line is a column for the row axis, and a row for the column axis.
 _LINES = ("b head col row", "b head row col")
+_MOST_SUBTRACTED = 128  # patches; beyond this a matrix product finds their distances sooner
 
 _Line = Float[Tensor, "batch head line cell d_head"]
 
@@ -28,6 +30,7 @@ class Semantic(PositionScheme, name="semantic"):
 
     reads_positions = False
     has_axes = True
+    bias_per_image = True
 
     def __init__(self, cfg: HookedViTConfig) -> None:
         super().__init__(cfg)
@@ -56,6 +59,17 @@ class Semantic(PositionScheme, name="semantic"):
             )
             z = self._vectors(q_lines, k_lines, table[at.layer])
             z = einops.rearrange(z, f"{_LINES[axis]} j -> b head (row col) j")
-            distance = torch.cdist(z, z, compute_mode="donot_use_mm_for_euclid_dist")
-            distances.append(distance * at.axis_gain[axis, :, None, None])
-        return distances[0] + distances[1]
+            distances.append(_distances(z))
+        row_gain, column_gain = at.axis_gain[..., None, None].unbind()
+        return (row_gain * distances[0]).addcmul_(column_gain, distances[1])
+
+
+def _distances(z: Float[Tensor, "batch head patch j"]) -> Float[Tensor, "batch head patch patch"]:
+    if z.shape[2] <= _MOST_SUBTRACTED or precise(z.device) != torch.float64:
+        return torch.cdist(z, z, compute_mode="donot_use_mm_for_euclid_dist")
+    # |a|² + |b|² − 2a·b as one product, which is exact enough only in double precision.
+    z = z.double()
+    norm = z.square().sum(-1, keepdim=True)
+    one = torch.ones_like(norm)
+    squared = torch.cat([norm, one, -2 * z], -1) @ torch.cat([one, norm, z], -1).mT
+    return squared.float().clamp_(min=1e-14).sqrt_()  # the floor keeps the gradient finite

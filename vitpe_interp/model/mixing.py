@@ -1,0 +1,66 @@
+"""The arithmetic of attention: in steps that hooks can see, or by the fastest way to the end."""
+
+from itertools import product
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn import functional as F
+
+from vitpe_interp.model.matmul import products, suits_onednn
+from vitpe_interp.model.position.scheme import Pairs
+
+Queries = Float[Tensor, "batch head query d_head"]
+Keys = Float[Tensor, "batch head key d_head"]
+Scores = Float[Tensor, "batch head query key"]
+
+_SCORES_AT_ONCE = 2**20  # that stay in a CPU's cache
+_MOST_PAIRS = 2**22  # in one head; beyond this the scores themselves are the cost
+_FEWEST_PAIRS, _FEWEST_SCORES = 2**14, 2**19  # in one head and in all, to repay the copies in fp32
+
+
+def score(q: Queries, k: Keys, bias: Pairs | None) -> Scores:
+    scores = products(q * q.shape[-1] ** -0.5, k)
+    return scores if bias is None else scores.add_(bias)
+
+
+def softmax(scores: Scores, dtype: torch.dtype) -> Scores:
+    if scores.is_contiguous():
+        return scores.softmax(-1, dtype=dtype)
+    return scores.movedim(2, 0).softmax(-1, dtype=dtype).movedim(0, 2)  # as `products` laid it out
+
+
+def mix(pattern: Scores, v: Keys) -> Queries:
+    return products(pattern, v.mT)
+
+
+def attend(q: Queries, k: Keys, v: Keys, bias: Pairs | None) -> Queries:
+    """All three steps, without holding the scores of a large batch unless gradients need them."""
+    n_images, n_heads, n_queries, _ = q.shape
+    n_pairs = n_queries * k.shape[2]
+    if not _steps_beat_the_kernel(q, n_pairs):
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=bias)
+    at_once = max(1, _SCORES_AT_ONCE // n_pairs)
+    if torch.is_grad_enabled() or at_once >= n_images * n_heads:
+        return mix(softmax(score(q, k, bias), v.dtype), v)
+    z = q.new_empty(n_images, n_queries, n_heads, v.shape[-1]).transpose(1, 2)
+    bias = None if bias is None else bias.expand(n_images, n_heads, -1, -1)
+    for part in product(_slices(n_images, max(1, at_once // n_heads)), _slices(n_heads, at_once)):
+        scores = score(q[part], k[part], None if bias is None else bias[part])
+        z[part] = mix(softmax(scores, v.dtype), v[part])
+    return z
+
+
+def _steps_beat_the_kernel(q: Queries, n_pairs: int) -> bool:
+    """On the CPU, torch's fused kernel is slow in bf16, and in fp32 wherever MKL is."""
+    if not q.is_cpu or n_pairs > (_MOST_PAIRS // 4 if torch.is_grad_enabled() else _MOST_PAIRS):
+        return False
+    if q.dtype == torch.bfloat16:
+        return True
+    n_scores = q.shape[0] * q.shape[1] * n_pairs
+    is_large = n_pairs >= _FEWEST_PAIRS and n_scores >= _FEWEST_SCORES
+    return is_large and not torch.is_grad_enabled() and suits_onednn(q, n_scores * q.shape[3])
+
+
+def _slices(count: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, count, step)]
