@@ -5,26 +5,30 @@ import argparse
 import torch
 
 import vitpe_interp as vi
-from benchmarks import caching, features, measuring, sweep, training
+from benchmarks import caching, commands, inputs, measuring, passes, pictures, sweep, training
 from vitpe_interp.training.loop import hardware
 
 SUITES = {
     suite.__name__: suite
     for suite in (
         caching.beside_peers,
+        caching.other_caches,
         caching.plain_passes,
         measuring.overhead,
         measuring.growth,
         measuring.fast_path,
         sweep.head_sweep,
+        sweep.other_sweeps,
         training.training,
-        features.loading,
-        features.reading,
-        features.interventions,
-        features.schemes,
-        features.metrics,
-        features.pictures,
-        features.command_line,
+        inputs.loading,
+        inputs.reading,
+        passes.interventions,
+        passes.schemes,
+        passes.metrics,
+        passes.analyses,
+        pictures.pictures,
+        commands.start_up,
+        commands.command_line,
     )
 }
 

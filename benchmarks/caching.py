@@ -1,10 +1,12 @@
 """Forward passes and caches, beside TransformerLens, nnsight and transformers."""
 
+from functools import partial
+
 import torch
 
 import vitpe_interp as vi
 from benchmarks import peers
-from benchmarks.timing import duration, floor, header, race, row
+from benchmarks.timing import duration, floor, header, race, row, versus
 
 
 def speeds(title, n_images, ours, others, in_turns=True, rounds=4):
@@ -23,7 +25,7 @@ def beside_peers(images, device):
     model = vi.HookedViT.from_pretrained(peers.VIT_B)
     fast, x = model.accelerated(), model.preprocess(images.sample(16))
     lens, fused = peers.load_transformer_lens(), peers.load_nnsight()
-    eager = peers.load_nnsight(attention="eager")
+    eager = peers.load_nnsight(fused=False)
     names = [f"blocks.{layer}.hook_in" for layer in range(12)]
     ours = model.run_with_cache(x[:1], names)[1]
     torch.testing.assert_close(
@@ -43,18 +45,35 @@ def beside_peers(images, device):
     speeds("Everything, fp32", 16, lambda: model.run_with_cache(x), everything)
     speeds("The same, back to back", 16, lambda: model.run_with_cache(x), everything, False)
     speeds("12 streams, fast path", 16, lambda: fast.run_with_cache(x, names), streams)
-    print(f"\nMatrix products alone would allow {16 / floor(model.cfg, 16):.1f} img/s in fp32.")
+    for title, chosen in {"12 streams": names, "everything": None}.items():
+        rate = 1 / floor(partial(model.run_with_cache, x[:1], chosen))
+        print(f"\nMatrix products alone would allow {rate:.1f} img/s for {title} in fp32.")
+
+
+@torch.no_grad()
+def other_caches(images, device):
+    """Caches of other sizes on the CPU, beside nnsight, the faster peer."""
+    header("Cache", "Time", "nnsight", "Ratio", "Floor")
+    for title, name in peers.MODELS.items():
+        model = vi.HookedViT.from_pretrained(name)
+        fused, eager = peers.load_nnsight(name), peers.load_nnsight(name, fused=False)
+        for size, batch in [(224, 1), (224, 64), (448, 1), (448, 4)]:
+            x = torch.randn(batch, 3, size, size)
+            kinds = {"12 streams": ("resid_pre", partial(peers.nnsight_streams, fused, x))}
+            if (title, batch) != ("ViT-B/16", 64):  # which would be 14 GB
+                kinds["everything"] = (None, partial(peers.nnsight_everything, eager, x))
+            for kind, (names, peer) in kinds.items():
+                least = duration(batch * floor(partial(model.run_with_cache, x[:1], names)))
+                case = f"{title}, {size} px, batch {batch}, {kind}"
+                versus(case, partial(model.run_with_cache, x, names), peer, least)
 
 
 @torch.no_grad()
 def plain_passes(images, device):
     """Unhooked passes in fp32, beside the library that each checkpoint comes from."""
-    import timm
-
     vit_b = peers.load_transformers().to(device)
-    tiny = timm.create_model(f"hf-hub:{peers.VIT_TINY}", pretrained=True, dynamic_img_size=True)
     sources = {
-        "ViT-Tiny": (peers.VIT_TINY, "timm", tiny.eval().to(device)),
+        "ViT-Tiny": (peers.VIT_TINY, "timm", peers.load_timm(dynamic_img_size=True).to(device)),
         "ViT-B/16": (
             peers.VIT_B,
             "transformers",
@@ -69,7 +88,7 @@ def plain_passes(images, device):
         model = vi.HookedViT.from_pretrained(name, device=device)
         for size, batch, threads in cases:
             x = torch.randn(batch, 3, size, size, device=device)
-            least = floor(model.cfg, batch, size, device) * all_threads / threads
+            least = batch * floor(partial(model, x[:1])) * all_threads / threads
             torch.set_num_threads(threads)
             times = race({"ours": lambda m=model, x=x: m(x), "peer": lambda p=peer, x=x: p(x)})
             torch.set_num_threads(all_threads)

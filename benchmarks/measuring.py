@@ -3,14 +3,16 @@
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 
 import numpy as np
 import torch
+from torch.nn import functional as F
 
 import vitpe_interp as vi
 from benchmarks import peers
-from benchmarks.timing import duration, header, race, row, seconds
+from benchmarks.timing import duration, floor, header, race, row, seconds
 from vitpe_interp.model.streaming import default_batch_size
 
 N_IMAGES = 500
@@ -20,22 +22,61 @@ def repeated(images, count):
     return images[np.arange(count) % len(images)]
 
 
+def plain_geometry(source, blocks, images, transform):
+    """The geometry metrics as one would write them: hooks on the source library, and SciPy."""
+    from scipy import stats
+
+    cosines, ranks = [0] * len(blocks), [0] * len(blocks)
+
+    def add(layer, module, inputs):
+        patches = inputs[0][:, 1:]
+        gram, unit = patches @ patches.mT, F.normalize(patches, dim=-1)
+        ranks[layer] += (gram.diagonal(0, 1, 2).sum(1) ** 2 / gram.square().sum((1, 2))).sum()
+        cosines[layer] += (unit @ unit.mT).sum(0)
+
+    hooks = [b.register_forward_pre_hook(partial(add, layer)) for layer, b in enumerate(blocks)]
+    device = next(source.parameters()).device
+    for start in range(0, len(images), 16):
+        source(torch.stack(list(map(transform, images[start : start + 16]))).to(device))
+    for hook in hooks:
+        hook.remove()
+    pairs = np.triu_indices(196, 1)
+    cells = np.indices((14, 14)).reshape(2, -1)
+    closeness = -np.abs(cells[:, pairs[0]] - cells[:, pairs[1]]).sum(0)
+    return [(stats.spearmanr(c.cpu().numpy()[pairs], closeness), c.mean()) for c in cosines], ranks
+
+
 @torch.no_grad()
 def overhead(images, device):
     """From files, decoding included, against a pass over pixels that are ready in memory."""
-    images = repeated(images, N_IMAGES)
-    header(f"{N_IMAGES} images", "Bare pass", "Geometry, 12 layers", "Linear probes, 12 layers")
+    import timm
+
+    images, transform = repeated(images, N_IMAGES), timm.data.create_transform(224)
+    tiny, vit_b = peers.load_timm().to(device), peers.load_transformers().to(device)
+    sources = {"ViT-Tiny": (tiny, tiny.blocks), "ViT-B/16": (vit_b, vit_b.vit.layers)}
+    header(
+        f"{N_IMAGES} images", "Floor", "Bare pass", "Geometry", "Linear probes", "Plain geometry"
+    )
     for title, name in peers.MODELS.items():
         model = vi.HookedViT.from_pretrained(name, device=device)
         batches = model.preprocess(images).split(default_batch_size(model))
-        vi.measure(model, images[:8], progress=False)
+        measure = partial(vi.measure, model, progress=False)
+        least = floor(partial(measure, images[:1])) * N_IMAGES
         work = {
             "bare": lambda model=model, batches=batches: [model(x) for x in batches],
-            "geometry": lambda model=model: vi.measure(model, images, progress=False),
-            "probes": lambda m=model: vi.measure(m, images, vi.PositionProbe(), progress=False),
+            "geometry": partial(measure, images),
+            "probes": partial(measure, images, vi.PositionProbe()),
+            "plain": partial(plain_geometry, *sources[title], images, transform),
         }
-        bare, *others = race(work, budget=40).values()
-        row(title, duration(bare), *(f"{duration(t)} ({t / bare - 1:+.0%})" for t in others))
+        bare, geometry, probes, plain = race(work, budget=60).values()
+        over = (f"{duration(t)} ({t / bare - 1:+.0%})" for t in (geometry, probes))
+        row(
+            title,
+            duration(least),
+            duration(bare),
+            *over,
+            f"{duration(plain)} ({plain / geometry:.2f}×)",
+        )
 
 
 def _time_and_memory(images, count, device):

@@ -1,5 +1,7 @@
 """The same checkpoint in the libraries that we compare with: `pip install -e ".[bench]"`."""
 
+from functools import partial
+
 import torch
 
 VIT_B = "google/vit-base-patch16-224"
@@ -14,23 +16,37 @@ def load_transformers(name=VIT_B, attention="sdpa"):
     return model.eval()
 
 
+def load_timm(name=VIT_TINY, **options):
+    import timm
+
+    return timm.create_model(f"hf-hub:{name}", pretrained=True, **options).eval()
+
+
 def load_transformer_lens(name=VIT_B):
     from transformer_lens.model_bridge import TransformerBridge
 
     return TransformerBridge.boot_transformers(name, device="cpu", dtype=torch.float32).eval()
 
 
-def load_nnsight(name=VIT_B, attention="sdpa"):
+def load_nnsight(name=VIT_B, fused=True):
+    """The checkpoint's own library under nnsight, for images of any size."""
     from nnsight import NNsight
 
-    return NNsight(load_transformers(name, attention))
+    if name == VIT_TINY:
+        source = load_timm(dynamic_img_size=True)
+        for block in source.blocks:
+            block.attn.fused_attn = fused
+    else:
+        source = load_transformers(name, "sdpa" if fused else "eager")
+        source.forward = partial(source.forward, interpolate_pos_encoding=True)
+    return NNsight(source)
 
 
 def nnsight_streams(model, x):
     """The input of every block."""
-    streams = []
+    streams, blocks = [], model.vit.layers if hasattr(model, "vit") else model.blocks
     with model.trace(x):
-        for block in model.vit.layers:
+        for block in blocks:
             streams.append(block.input)
     return streams
 

@@ -1,4 +1,4 @@
-"""A head sweep beside a TransformerLens loop."""
+"""Sweeps, beside a TransformerLens loop or a whole pass for each cell."""
 
 from functools import partial
 
@@ -8,8 +8,8 @@ import torch
 from scipy import stats
 
 import vitpe_interp as vi
-from benchmarks.peers import VIT_B, load_transformer_lens
-from benchmarks.timing import duration, header, row, seconds
+from benchmarks.peers import VIT_B, VIT_TINY, load_transformer_lens
+from benchmarks.timing import duration, floor, header, race, row, seconds
 
 
 def shuffled_patches(x, size):
@@ -60,3 +60,33 @@ def head_sweep(images, device):
         difference = np.abs(scores[-1] - scores[0]).max()
         agreement = (f"{difference:.1e}", f"{stats.spearmanr(scores[-1], scores[0]).statistic:.3f}")
         row(name, duration(times[-1]), f"{times[0] / times[-1]:.1f}×", *agreement)
+
+
+@torch.no_grad()
+def other_sweeps(images, device):
+    """Each kind of sweep on ViT-Tiny. The baseline is our own plain pass, once for each cell."""
+    model = vi.HookedViT.from_pretrained(VIT_TINY, device=device)
+    halves = {"top": vi.Region(rows=range(7)), "bottom": vi.Region(rows=range(7, 14))}
+    header("Sweep", "Images", "Cells", "Time", "A pass for each", "Ratio", "Floor")
+    for over, count, options in [
+        ("head", 1, {}),
+        ("head", 16, {}),
+        ("component", 1, {}),
+        ("component", 16, {}),
+        ("region", 4, {"regions": halves}),
+        ("patch", 1, {"layers": [3, 9]}),
+    ]:
+        x = model.preprocess(images.sample(count))
+        options |= {"target": vi.PermuteTokens(), "progress": False}
+        sweep = partial(vi.patching_sweep, model, x, over, **options)
+        n_cells = len(sweep().table)
+        ours, one_pass = race({"ours": sweep, "pass": partial(model, x)}, 1).values()
+        times = map(duration, (ours, n_cells * one_pass))
+        row(
+            over,
+            count,
+            n_cells,
+            *times,
+            f"{n_cells * one_pass / ours:.2f}×",
+            duration(floor(sweep)),
+        )

@@ -5,8 +5,10 @@ import time
 from functools import cache
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
-from vitpe_interp.model.matmul import linear
+from vitpe_interp.model.matmul import linear, weights_packed_once
 
 
 def seconds(function):
@@ -31,25 +33,41 @@ def race(contenders, budget=3.0, min_rounds=1):
 
 @cache
 @torch.no_grad()
-def peak_flops(device="cpu"):
+def peak_flops(device):
     """The rate of the fastest large fp32 matrix product here."""
-    x, weight = torch.ones(2048, 768, device=device), torch.ones(1536, 768, device=device)
-    fastest = min(seconds(lambda: linear(x, weight)) for _ in range(20))
+    x = torch.ones(2048, 768, device=device)
+    weight = torch.nn.Parameter(torch.ones(1536, 768, device=device))
+    with weights_packed_once():
+        fastest = min(seconds(lambda: linear(x, weight)) for _ in range(100))
     return 2 * 2048 * 768 * 1536 / fastest
 
 
-def floor(cfg, n_images, size=None, device="cpu"):
-    """Seconds for the matrix products of whole passes, at that rate."""
-    rows, columns = cfg.grid if size is None else cfg.grid_of(size, size)
-    tokens, width = cfg.n_prefix + rows * columns, cfg.d_model
-    block = 4 * width**2 + 2 * width * cfg.d_mlp + 2 * tokens * width
-    per_image = 2 * tokens * (cfg.n_layers * block + 3 * cfg.patch_size**2 * width)
-    return n_images * per_image / peak_flops(device)
+def floor(work):
+    """Seconds for the matrix products and convolutions that `work` makes, at that rate."""
+    rate = peak_flops("cuda" if torch.cuda.is_initialized() else "cpu")
+    # The counter knows torch's plain products, and neither oneDNN's nor the fused attention.
+    torch.backends.mkldnn.enabled = False
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        work()
+    torch.backends.mkldnn.enabled = True
+    return counter.get_total_flops() / rate
+
+
+def versus(title, ours, baseline, *more):
+    """A row: our time, the baseline's, and how many times faster we are."""
+    mine, theirs = race({"ours": ours, "baseline": baseline}, budget=2, min_rounds=2).values()
+    row(title, duration(mine), duration(theirs), f"{theirs / mine:.2f}×", *more)
+
+
+def relative(work, budget=0.6):
+    """The first one's time, then each other's as a multiple of it. In brackets, its floor."""
+    base, *others = race(work, budget * len(work)).values()
+    least, *floors = map(floor, work.values())
+    multiples = (f"{t / base:.2f} ({f / base:.2f})" for t, f in zip(others, floors, strict=True))
+    return [f"{duration(base)} ({least / base:.2f})", *multiples]
 
 
 def duration(value):
-    if value is None:
-        return ""
     return f"{value:.3g} s" if value >= 1 else f"{1000 * value:.3g} ms"
 
 
@@ -61,3 +79,9 @@ def header(*columns):
 
 def row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def columns(title, names, cases):
+    header(title, *cases)
+    for cells in zip(names, *cases.values(), strict=True):
+        row(*cells)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import vitpe_interp as vi
-from benchmarks.timing import header, row
+from benchmarks.timing import floor, header, row
 
 EPOCHS = 4  # the first is left out, and the rest give a median
 
@@ -67,3 +67,6 @@ def training(images, device):
         speed = history["images_per_second"][1:].median()
         title = f"`vi.train` in {model.cfg.provenance['recipe']['precision']}, {scheme}"
         row(title, f"{speed:,.0f}", f"{speed / plain:.2f}×")
+    model, x = vi.HookedViT(vi.HookedViTConfig()).to(device), torch.zeros(1, 3, 32, 32)
+    rate = 1 / floor(lambda: model(x).sum().backward())
+    print(f"\nMatrix products alone would allow {rate:,.0f} img/s with learned position in fp32.")

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import vitpe_interp as vi
 from tests.helpers import noise_images, small_model
@@ -86,6 +87,16 @@ def test_ctrl_c_gets_one_message(workspace, capsys, monkeypatch):
     monkeypatch.setattr(report_page, "render_page", interrupt)
     assert main(["report", "model", "--images", "photos"]) == 130
     assert capsys.readouterr().err == "vitpe-interp: Interrupted.\n"
+    assert earlier_is_whole(workspace)
+
+
+def test_a_full_gpu_gets_one_message(workspace, capsys, monkeypatch):
+    def run_out(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(report_page, "render_page", run_out)
+    assert main(["report", "model", "--images", "photos"]) == 1
+    assert capsys.readouterr().err.endswith("CUDA out of memory. Use a smaller batch size.\n")
     assert earlier_is_whole(workspace)
 
 

@@ -168,3 +168,10 @@ def test_other_architectures_are_refused_with_the_list(tmp_path):
         read_checkpoint(save(module, tmp_path))
     with pytest.raises(ValueError, match=r"ResNet is not supported.*VisionTransformer"):
         vi.HookedViT.from_model(module)
+
+
+def test_copying_a_model_leaves_the_callers_generator_alone():
+    source = timm_model(VIT)
+    state = torch.get_rng_state()
+    vi.HookedViT.from_model(source)
+    assert torch.equal(torch.get_rng_state(), state)

@@ -30,6 +30,9 @@ def every_scheme_traces_as_one_graph():
         model, x = small_model(n_layers=2, **setting), pixels(size=(8, 20))
         torch.testing.assert_close(fresh(model, fullgraph=True)(x), model(x))
         assert len(graph_runs) == 1, setting
+    model = small_model("relative", n_layers=1)  # without gradients, its scores are overwritten
+    with torch.no_grad():
+        torch.testing.assert_close(fresh(model, fullgraph=True)(x), model(x))
 
 
 def hooks_added_after_compilation_fire():

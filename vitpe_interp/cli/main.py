@@ -27,6 +27,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, MemoryError) as error:
         print(f"vitpe-interp: {error}", file=sys.stderr)
         return 1
+    except RuntimeError as error:
+        import torch
+
+        if not isinstance(error, torch.OutOfMemoryError):
+            raise
+        print(f"vitpe-interp: {error} Use a smaller batch size.", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("vitpe-interp: Interrupted.", file=sys.stderr)
         return 130

@@ -27,7 +27,7 @@ class Chain:
     grad_edits: list[HookFn] = field(default_factory=list)
     needs_grad: bool = False
     is_last: bool = False
-    takes_parts: bool = False  # whether it may be shown a batch a few rows at a time
+    only_copied: bool = False  # so it may be shown a few rows at a time, and overwritten after
 
     @property
     def in_graph(self) -> bool:
@@ -95,6 +95,11 @@ class HookTable:
         """Whether this point is edited or differentiated, and not only read."""
         chain = self.chains.get(name)
         return chain is not None and (bool(chain.edits) or chain.in_graph)
+
+    def may_overwrite(self, name: str, fired: Tensor) -> bool:
+        """Whether neither a hook nor autograd still needs the tensor that this point gave."""
+        chain = self.chains.get(name)
+        return not fired.requires_grad and (chain is None or chain.only_copied)
 
     def within(self, owner: str) -> "HookTable":
         """The points of a submodule, by their local names."""

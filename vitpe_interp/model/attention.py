@@ -44,7 +44,8 @@ class Attention(nn.Module):
             return hooks("hook_z", attend(rot_q, rot_k, v, bias).transpose(1, 2))
 
         scores = hooks("hook_attn_scores", score(rot_q, rot_k, bias))
-        pattern = hooks("hook_pattern", softmax(scores, v.dtype))
+        spare = hooks.may_overwrite("hook_attn_scores", scores)
+        pattern = hooks("hook_pattern", softmax(scores, v.dtype, spare))
         return hooks("hook_z", position.add_values(mix(pattern, v).transpose(1, 2), pattern, hooks))
 
     def project(self, z: Heads, hooks: HookTable) -> Float[Tensor, "batch token d_model"]:

@@ -18,7 +18,7 @@ def count_chunks(
     cfg: HookedViTConfig, stream: Stream, position: LayerPosition, inside: HookTable
 ) -> int:
     """Into how many parts to split `stream` for a block with the hooks `inside`."""
-    divisible = all(chain.takes_parts for chain in inside.chains.values())
+    divisible = all(chain.only_copied for chain in inside.chains.values())
     if not (stream.is_cpu and divisible) or torch.is_grad_enabled():
         return 1
     n_images, n_tokens, _ = stream.shape

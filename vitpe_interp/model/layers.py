@@ -76,11 +76,11 @@ class MLP(nn.Module):
     def forward(
         self, x: Float[Tensor, "batch token d_model"], hooks: HookTable = NO_HOOKS
     ) -> Float[Tensor, "batch token d_model"]:
-        hidden = self.up(x)
-        if self.activation == "gelu" and not (hooks.wants("hook_pre") or hidden.requires_grad):
+        hidden = hooks("hook_pre", self.up(x))
+        if self.activation == "gelu" and hooks.may_overwrite("hook_pre", hidden):
             torch.ops.aten.gelu_(hidden)  # the largest temporary of a pass, so not copied
         else:
-            hidden = ACTIVATIONS[self.activation](hooks("hook_pre", hidden))
+            hidden = ACTIVATIONS[self.activation](hidden)
         if self.linear is not None:
             hidden = hidden * hooks("hook_pre_linear", self.linear(x))
         out: Tensor = self.down(hooks("hook_post", hidden))

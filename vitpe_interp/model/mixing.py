@@ -24,10 +24,12 @@ def score(q: Queries, k: Keys, bias: Pairs | None) -> Scores:
     return scores if bias is None else scores.add_(bias)
 
 
-def softmax(scores: Scores, dtype: torch.dtype) -> Scores:
-    if scores.is_contiguous():
-        return scores.softmax(-1, dtype=dtype)
-    return scores.movedim(2, 0).softmax(-1, dtype=dtype).movedim(0, 2)  # as `products` laid it out
+def softmax(scores: Scores, dtype: torch.dtype, overwrite: bool) -> Scores:
+    axis = 0 if scores.is_contiguous() else 2  # the first in memory, as `products` laid them out
+    rows = scores.movedim(axis, 0)
+    if overwrite and scores.is_cpu and rows.is_contiguous() and scores.dtype == dtype:
+        return torch.softmax(rows, -1, out=rows).movedim(0, axis)
+    return rows.softmax(-1, dtype=dtype).movedim(0, axis)
 
 
 def mix(pattern: Scores, v: Keys) -> Queries:
@@ -42,12 +44,12 @@ def attend(q: Queries, k: Keys, v: Keys, bias: Pairs | None) -> Queries:
         return F.scaled_dot_product_attention(q, k, v, attn_mask=bias)
     at_once = max(1, _SCORES_AT_ONCE // n_pairs)
     if torch.is_grad_enabled() or at_once >= n_images * n_heads:
-        return mix(softmax(score(q, k, bias), v.dtype), v)
+        return mix(softmax(score(q, k, bias), v.dtype, not torch.is_grad_enabled()), v)
     z = q.new_empty(n_images, n_queries, n_heads, v.shape[-1]).transpose(1, 2)
     bias = None if bias is None else bias.expand(n_images, n_heads, -1, -1)
     for part in product(_slices(n_images, max(1, at_once // n_heads)), _slices(n_heads, at_once)):
         scores = score(q[part], k[part], None if bias is None else bias[part])
-        z[part] = mix(softmax(scores, v.dtype), v[part])
+        z[part] = mix(softmax(scores, v.dtype, overwrite=True), v[part])
     return z
 
 

@@ -50,7 +50,7 @@ class Recorder:
         for name in names:
             chain = call.chain(name)
             chain.readers.append(self._record)
-            chain.needs_grad, chain.takes_parts = gradients, not chain.edits
+            chain.needs_grad, chain.only_copied = gradients, not chain.edits
 
     def _require_memory(self) -> None:
         network, run = self._network, self._run
