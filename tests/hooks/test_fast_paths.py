@@ -35,7 +35,7 @@ def always_onednn(monkeypatch):
     if not torch.backends.mkldnn.is_available():
         pytest.skip("torch has no oneDNN here")
     monkeypatch.setattr(matmul, "onednn_is_faster", lambda: True)
-    for name in ("_MIN_MULTIPLICATIONS", "_MIN_IN_EACH"):
+    for name in ("_MIN_MULTIPLICATIONS", "_MIN_IN_EACH", "_MIN_IN_BATCH"):
         monkeypatch.setattr(matmul, name, 0)
     for name in ("_FEWEST_PAIRS", "_FEWEST_SCORES"):
         monkeypatch.setattr(mixing, name, 0)

@@ -212,3 +212,19 @@ def test_an_unreadable_file_is_named_or_skipped_and_counted(tmp_path):
 def test_bad_arguments(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         vi.measure(MODEL, IMAGES, **options)
+
+
+def test_the_default_batch_shrinks_with_the_grid_and_with_patterns():
+    model, sizes = small_model(n_layers=1, n_heads=8), []
+    model.add_hook("hook_embed", lambda tokens, hook: sizes.append(len(tokens)))
+    larger = {"intact": [], "larger": vi.Resize(96)}
+    largest = []
+    for metric, conditions in [
+        (vi.MeanCosine(), None),
+        (vi.MeanCosine(), larger),
+        (vi.AttentionEntropy(), larger),
+    ]:
+        sizes.clear()
+        vi.measure(model, noise_images(8), metric, conditions)
+        largest.append(max(sizes))
+    assert 8 == largest[0] > largest[1] > largest[2]

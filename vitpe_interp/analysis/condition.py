@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from vitpe_interp.analysis.finite import FiniteCheck
+from vitpe_interp.config import height_width
 from vitpe_interp.errors import require_choice
 from vitpe_interp.hooks.intervention import Intervention
 from vitpe_interp.hooks.point import Hook
 from vitpe_interp.hooks.run import Recording
+from vitpe_interp.interventions.shifts import Resize
 from vitpe_interp.metrics.base import Accumulator, Metric, Setup
 from vitpe_interp.metrics.seen import OUTPUT, BatchInfo, Seen
 from vitpe_interp.model.call import Call, resolve
+from vitpe_interp.model.streaming import default_batch_size
 
 Recorded = dict[str, Recording]  # by condition
 
@@ -39,6 +42,15 @@ class Condition:
                 require_choice("source condition", source, setup.conditions)
                 self.sources.setdefault(source, set()).update(points)
         self.recorded: set[str] = set()
+
+    def batch_size(self) -> int:
+        """A number of images that suits its grid and its metrics."""
+        cfg = self.model.cfg
+        sizes = [part.size for part in self.interventions if isinstance(part, Resize)]
+        rows, columns = cfg.grid_of(*height_width(sizes[-1])) if sizes else cfg.grid
+        read = (self.model.hook_dict.get(p) for each in self.accumulators for p in each.points)
+        reads_patterns = any(point and "key" in point.axes for point in read)
+        return default_batch_size(self.model, rows * columns, reads_patterns)
 
     def run(self, x: Tensor, batch: BatchInfo, recorded: Recorded) -> None:
         """Show one batch to the accumulators, and add what others need of it to `recorded`."""

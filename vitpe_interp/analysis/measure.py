@@ -50,7 +50,7 @@ def measure(
         metrics: By default `SSDC`, `EffectiveRank` and `MeanCosine`.
         conditions: Interventions by name; by default `{"intact": []}`. Paired metrics such as
             fragility compare with the first.
-        batch_size: By default, one that suits the model and device.
+        batch_size: By default, one that suits the model, the grid, the metrics and the device.
         seed: Fixes the split of the images for probes, and their controls.
         skip_unreadable: Leave out files that cannot be decoded, and list them in `Result.skipped`.
         progress: Show a bar on long work.
@@ -71,6 +71,8 @@ def measure(
         for name, composed in chosen.items()
     ]
     ordered = in_running_order(runs)
+    if batch_size is None:
+        batch_size = min(condition.batch_size() for condition in runs)
     fits = any(metric.fits for metric in metrics)
     rank, n_ranks = distributed.world()
     require_agreement(model, images, metrics, chosen, seed)

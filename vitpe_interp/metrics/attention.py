@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import final
 
 import torch
@@ -45,6 +46,13 @@ def _uniform_like(pattern: _Pattern, causal: bool) -> Float[Tensor, "1 1 patch k
     return (visible / visible.sum(-1, keepdim=True))[None, None]
 
 
+@lru_cache(maxsize=4)
+def _distances(grid: tuple[int, int], device: torch.device) -> Float[Tensor, "patch patch"]:
+    cells = grid_coordinates(grid, device)
+    distances: Tensor = (cells[:, None] - cells).norm(dim=-1)
+    return distances
+
+
 def _with_uniform_level(actual: Scores, uniform: Mapping[str, Tensor], n_images: int) -> Scores:
     levels = {name + CHANCE: level[:, 0].expand(n_images) for name, level in uniform.items()}
     return {**actual, **levels}
@@ -66,10 +74,13 @@ class _AgainstUniform(_HeadMetric):
     def _scores(self, pattern: _Pattern, seen: Seen) -> Scores: ...
 
     def start(self, setup: Setup) -> Accumulator:
+        uniform: dict[tuple[int, int], Scores] = {}  # by grid
+
         def scores(seen: Seen) -> Scores:
-            pattern = _from_patches(seen)
-            uniform = self._scores(_uniform_like(pattern, setup.model.cfg.causal), seen)
-            return _with_uniform_level(self._scores(pattern, seen), uniform, len(pattern))
+            pattern, grid = _from_patches(seen), seen.grid
+            if grid not in uniform:
+                uniform[grid] = self._scores(_uniform_like(pattern, setup.model.cfg.causal), seen)
+            return _with_uniform_level(self._scores(pattern, seen), uniform[grid], len(pattern))
 
         return MeansWithChance(scores, self._patterns(setup))
 
@@ -88,10 +99,9 @@ class AttentionDistance(_AgainstUniform):
     """
 
     def _scores(self, pattern: _Pattern, seen: Seen) -> Scores:
-        cells = grid_coordinates(seen.grid, pattern.device).to(pattern)
-        distance = (cells[:, None] - cells).norm(dim=-1)
         weights = pattern[..., seen.hook.run.n_prefix :]
-        return {"attention_distance": (weights * distance).sum((2, 3)) / weights.sum((2, 3))}
+        travelled = (weights * _distances(seen.grid, pattern.device)).sum(3).sum(2)
+        return {"attention_distance": travelled / weights.sum(3).sum(2)}
 
 
 @final
@@ -106,7 +116,8 @@ class AttentionEntropy(_AgainstUniform):
     """
 
     def _scores(self, pattern: _Pattern, seen: Seen) -> Scores:
-        return {"attention_entropy": torch.special.entr(pattern).sum(-1).mean(-1)}
+        terms = pattern.clamp(min=1e-30).log_().mul_(pattern)  # torch's `entr` is not vectorised
+        return {"attention_entropy": -terms.sum(-1).mean(-1)}
 
 
 @final

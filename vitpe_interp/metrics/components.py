@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import final
 
 import numpy as np
 import torch
 
 from vitpe_interp.metrics.base import Accumulator, Array, Row, Setup, SiteMetric
+from vitpe_interp.metrics.cores import on_all_cores
 from vitpe_interp.metrics.intervals import Estimate, jackknife
 from vitpe_interp.metrics.seen import Seen
 from vitpe_interp.precision import precise
@@ -45,24 +47,27 @@ class _Decomposition(Accumulator):
         self.tally.add_by_group(("squares", layer), torch.stack(squares, 1), seen)
 
     def finish(self) -> Iterator[Row | Array]:
-        for layer in [layer for name, layer in self.tally.grouped() if name == "tokens"]:
-            counts, tokens = self.tally.by_group(("tokens", layer))
-            squares = self.tally.by_group(("squares", layer))[1]
-            n_images = int(counts.sum())
-            found = jackknife(_shares_and_rank, counts, tokens, squares)
-            pos, ctx, rest, rank = (Estimate(*parts) for parts in zip(*found, strict=True))
-            noise = max(rest.value, 0) / (n_images - 1) if n_images > 1 else np.nan
-            yield Row("pos_variance", pos.clip(0, 1), n_images, layer, chance=noise)
-            yield Row("ctx_variance", ctx.clip(0, 1), n_images, layer)
-            yield Row("rest_variance", rest.clip(0, 1), n_images, layer)
-            yield Row("pos_rank", rank.clip(1, None), n_images, layer)
+        layers = [layer for name, layer in self.tally.grouped() if name == "tokens"]
+        return chain.from_iterable(on_all_cores(lambda layer: [*self._findings(layer)], layers))
 
-            mean = tokens.sum(0) / n_images
-            component = mean - mean.mean((0, 1))
-            power = np.square(np.abs(np.fft.fft2(component, axes=(0, 1)))).sum(-1)
-            total = np.nan if np.isnan(rank.value) else power.sum()
-            yield Array("pos_component", component, layer)
-            yield Array("pos_spectrum", np.fft.fftshift(power / total), layer)
+    def _findings(self, layer: int) -> Iterator[Row | Array]:
+        counts, tokens = self.tally.by_group(("tokens", layer))
+        squares = self.tally.by_group(("squares", layer))[1]
+        n_images = int(counts.sum())
+        found = jackknife(_shares_and_rank, counts, tokens, squares)
+        pos, ctx, rest, rank = (Estimate(*parts) for parts in zip(*found, strict=True))
+        noise = max(rest.value, 0) / (n_images - 1) if n_images > 1 else np.nan
+        yield Row("pos_variance", pos.clip(0, 1), n_images, layer, chance=noise)
+        yield Row("ctx_variance", ctx.clip(0, 1), n_images, layer)
+        yield Row("rest_variance", rest.clip(0, 1), n_images, layer)
+        yield Row("pos_rank", rank.clip(1, None), n_images, layer)
+
+        mean = tokens.sum(0) / n_images
+        component = mean - mean.mean((0, 1))
+        power = np.square(np.abs(np.fft.fft2(component, axes=(0, 1)))).sum(-1)
+        total = np.nan if np.isnan(rank.value) else power.sum()
+        yield Array("pos_component", component, layer)
+        yield Array("pos_spectrum", np.fft.fftshift(power / total), layer)
 
 
 def _shares_and_rank(count: float, tokens: np.ndarray, squares: np.ndarray) -> np.ndarray:
@@ -74,6 +79,7 @@ def _shares_and_rank(count: float, tokens: np.ndarray, squares: np.ndarray) -> n
     pos = np.square(component).sum() / len(component)
     floor = _ROUNDING * squares[0] / count
     shares = np.array([pos, ctx, total - pos - ctx]) / (total if total > floor else np.nan)
-    gram = component @ component.T
+    short = component if len(component) <= component.shape[1] else component.T
+    gram = short @ short.T
     rank = np.trace(gram) ** 2 / np.square(gram).sum() if pos > floor else np.nan
     return np.append(shares, rank)

@@ -3,11 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import final
 
 import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
 
 from vitpe_interp.metrics.base import Accumulator, Array, Row, Setup, SiteMetric
+from vitpe_interp.metrics.cores import on_all_cores
 from vitpe_interp.metrics.intervals import Estimate, jackknife
 from vitpe_interp.metrics.seen import Seen
 
@@ -30,10 +35,23 @@ def _correlation(first: np.ndarray, second: np.ndarray) -> float:
 
 
 @lru_cache(maxsize=4)
+def _pairs(n_cells: int) -> tuple[np.ndarray, ...]:
+    """The pairs of cells i < j."""
+    return np.triu_indices(n_cells, 1)
+
+
+@lru_cache(maxsize=4)
+def _above_diagonal(n_cells: int, device: torch.device) -> Int[Tensor, " pair"]:
+    """Where those pairs lie in a flattened matrix."""
+    first, second = _pairs(n_cells)
+    return torch.from_numpy(first * n_cells + second).to(device)
+
+
+@lru_cache(maxsize=4)
 def _closeness(grid: tuple[int, int]) -> np.ndarray:
-    """Standard ranks of minus the Manhattan distance, over pairs of cells i < j."""
+    """Standard ranks of minus the Manhattan distance of each pair."""
     cells = np.indices(grid).reshape(2, -1)
-    first, second = np.triu_indices(cells.shape[1], 1)
+    first, second = _pairs(cells.shape[1])
     return _standard_ranks(-np.abs(cells[:, first] - cells[:, second]).sum(0))
 
 
@@ -54,21 +72,29 @@ class SSDC(SiteMetric):
 
 class _Similarity(Accumulator):
     def update(self, seen: Seen) -> None:
-        self.tally.add_by_group((seen.hook.layer(), seen.grid), seen.cosine, seen)
+        key, cosine = (seen.hook.layer(), seen.grid), seen.cosine
+        above = _above_diagonal(cosine.shape[1], cosine.device).expand(len(cosine), -1)
+        self.tally.add_by_group(key, cosine.flatten(1).gather(1, above), seen)
+        self.tally.add(("itself", key), cosine.diagonal(dim1=1, dim2=2).sum(0))
 
     def finish(self) -> Iterator[Row | Array]:
-        for layer, grid in self.tally.grouped():
-            counts, sums = self.tally.by_group((layer, grid))
-            n_images = int(counts.sum())
-            pairs = sums[:, *np.triu_indices(sums.shape[1], 1)]
-            ssdc = _ssdc(counts, pairs, grid)
-            reliability = _reliability(counts, pairs)
-            scale = reliability**-0.5 if reliability >= MIN_RELIABILITY else np.nan
-            corrected = Estimate(ssdc.value * scale).clip(-1, 1)
-            yield Row("ssdc", ssdc, n_images, layer)
-            yield Row("ssdc_reliability", Estimate(reliability), n_images, layer)
-            yield Row("ssdc_corrected", corrected, n_images, layer)
-            yield Array("similarity", (sums.sum(0) / n_images).reshape(*grid, *grid), layer)
+        return chain.from_iterable(on_all_cores(self._findings, self.tally.grouped()))
+
+    def _findings(self, key: tuple[int, tuple[int, int]]) -> list[Row | Array]:
+        (layer, grid), (counts, pairs) = key, self.tally.by_group(key)
+        n_images = int(counts.sum())
+        ssdc = _ssdc(counts, pairs, grid)
+        reliability = _reliability(counts, pairs)
+        scale = reliability**-0.5 if reliability >= MIN_RELIABILITY else np.nan
+        similarity = np.diag(self.tally.sums["itself", key].cpu().numpy())
+        first, second = _pairs(len(similarity))
+        similarity[first, second] = similarity[second, first] = pairs.sum(0)
+        return [
+            Row("ssdc", ssdc, n_images, layer),
+            Row("ssdc_reliability", Estimate(reliability), n_images, layer),
+            Row("ssdc_corrected", Estimate(ssdc.value * scale).clip(-1, 1), n_images, layer),
+            Array("similarity", (similarity / n_images).reshape(*grid, *grid), layer),
+        ]
 
 
 def _ssdc(counts: np.ndarray, pairs: np.ndarray, grid: tuple[int, int]) -> Estimate:

@@ -227,7 +227,7 @@ def _require_memory(network: Network, run: Run, hooked: Iterable[str]) -> None:
     if cfg.causal or position.providers("bias") or position.providers("values"):
         per_image += 3 * cfg.n_heads * n_tokens**2
     points = [network.hook_dict[name] for name in hooked if name in network.hook_dict]
-    per_image += 3 * max((values_per_image(point, cfg, run.grid) for point in points), default=0)
+    per_image += 3 * max(values_per_image(points, cfg, run.grid), default=0)
     if torch.is_grad_enabled() and network.prefix_tokens.requires_grad:
         per_image += cfg.n_layers * n_tokens * (8 * cfg.d_model + 2 * cfg.d_mlp)
     require_memory(

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 _MIN_MULTIPLICATIONS = 2**22  # below this, oneDNN's setup costs more than it saves
-_MIN_IN_EACH = 2**20  # likewise, for each product of a batch
+_MIN_IN_EACH, _MIN_IN_BATCH = 2**20, 2**24  # likewise for a batch of products, which is copied
 _MIN_SPEEDUP = 1.25
 
 _packed: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("packed_weights", default=None)
@@ -99,6 +99,7 @@ def products(
         left.dtype != torch.float32  # torch itself sends bf16 to oneDNN
         or torch.is_grad_enabled()
         or n_left * n_right * width < _MIN_IN_EACH
+        or left.numel() * n_right < _MIN_IN_BATCH
         or not suits_onednn(left, left.numel() * n_right)
     ):
         return left @ right.mT

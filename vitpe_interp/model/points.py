@@ -1,6 +1,7 @@
 """The hook points that a model has, in firing order, and their sizes."""
 
 import math
+from collections.abc import Iterable
 
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.hooks.point import HookPoint
@@ -74,9 +75,12 @@ def gain_points(cfg: HookedViTConfig) -> dict[str, HookPoint]:
 
 
 def values_per_image(
-    point: HookPoint, cfg: HookedViTConfig, grid: tuple[int, int], n_kept: int | None = None
-) -> int:
-    """How many numbers one image has at `point`, if `n_kept` of its tokens are kept."""
+    points: Iterable[HookPoint],
+    cfg: HookedViTConfig,
+    grid: tuple[int, int],
+    n_kept: int | None = None,
+) -> list[int]:
+    """How many numbers one image has at each point, if `n_kept` of its tokens are kept."""
     n_tokens = cfg.n_prefix + grid[0] * grid[1]
     sizes = {
         **dict.fromkeys(("batch", "one", "pooled"), 1),
@@ -92,4 +96,4 @@ def values_per_image(
         "d_model": cfg.d_model,
         "d_mlp": cfg.d_mlp,
     }
-    return math.prod(sizes[axis] for axis in point.axes)
+    return [math.prod(map(sizes.__getitem__, point.axes)) for point in points]

@@ -18,6 +18,8 @@ from vitpe_interp.model.points import values_per_image
 PosSlice = int | slice | Sequence[int | None] | Tensor | np.ndarray | None
 Device = str | torch.device | None
 
+_SLICED_AXES = ("token", "query", "patch")
+
 
 def kept_tokens(pos_slice: PosSlice, n_tokens: int) -> Int[Tensor, " kept"]:
     """The tokens that `pos_slice` keeps. A tuple is (start, stop), as in TransformerLens."""
@@ -43,7 +45,7 @@ class Recorder:
         self._n_rows: Counter[str] = Counter()
         # Not the call itself, which holds this: a cycle would keep a deleted cache in memory.
         self._network, self._run = call.network, call.run
-        self._names, self._pos_slice = names, pos_slice
+        self._names, self._pos_slice, self._n_images = names, pos_slice, len(call.run.given)
         self._device = call.network.device if device is None else torch.device(device)
         self._gradients = gradients
         self._require_memory()
@@ -59,11 +61,11 @@ class Recorder:
             len(kept_tokens(self._pos_slice, n_tokens)) if self._pos_slice is not None else None
         )
         points = (network.hook_dict[name] for name in self._names)
-        n_values = sum(values_per_image(point, network.cfg, run.grid, n_kept) for point in points)
+        n_values = sum(values_per_image(points, network.cfg, run.grid, n_kept))
         require_memory(
-            len(run.given) * n_values * network.dtype.itemsize * (3 if self._gradients else 1),
+            self._n_images * n_values * network.dtype.itemsize * (3 if self._gradients else 1),
             self._device,
-            f"A cache of {len(self._names)} points for {len(run.given)} images",
+            f"A cache of {len(self._names)} points for {self._n_images} images",
             "Pass a names_filter or pos_slice, use a smaller batch, or let vi.measure stream.",
         )
 
@@ -83,13 +85,14 @@ class Recorder:
 
     def _store(self, name: str, tensor: Tensor, hook: HookPoint) -> None:
         """Copy in the next rows of the batch, so that an entry shares memory with nothing."""
-        tensor, axis = tensor.detach(), hook.axis("token", "query", "patch")
-        if self._pos_slice is not None and axis is not None:
+        tensor = tensor.detach()
+        if self._pos_slice is not None and (axis := hook.axis(*_SLICED_AXES)) is not None:
             skipped = self._run.n_prefix if hook.axes[axis] == "patch" else 0
             kept = kept_tokens(self._pos_slice, skipped + tensor.shape[axis]) - skipped
             tensor = tensor.index_select(axis, kept[kept >= 0].to(tensor.device))
+        (n_rows, *shape), start = tensor.shape, self._n_rows[name]
         if name not in self.tensors:
-            shape = (len(self._run.given), *tensor.shape[1:])
-            self.tensors[name] = buffers.empty(shape, tensor.dtype, self._device)
-        self.tensors[name].narrow(0, self._n_rows[name], len(tensor)).copy_(tensor)
-        self._n_rows[name] += len(tensor)
+            self.tensors[name] = buffers.empty((self._n_images, *shape), tensor.dtype, self._device)
+        entry = self.tensors[name]
+        (entry if n_rows == self._n_images else entry.narrow(0, start, n_rows)).copy_(tensor)
+        self._n_rows[name] = start + n_rows

@@ -21,10 +21,15 @@ from vitpe_interp.model.network import Pixels
 from vitpe_interp.model.vit import HookedViT
 
 
-def default_batch_size(model: HookedViT) -> int:
+def default_batch_size(
+    model: HookedViT, n_patches: int | None = None, reads_patterns: bool = False
+) -> int:
     """Enough images to keep a GPU busy, or few enough that a CPU reuses its memory."""
     cfg = model.cfg
-    per_image = cfg.grid[0] * cfg.grid[1] * cfg.d_model
+    n_patches = cfg.grid[0] * cfg.grid[1] if n_patches is None else n_patches
+    # Metrics hold a matrix of patch pairs for each head, or else one in double precision.
+    pairs = n_patches**2 * max(2, cfg.n_heads if reads_patterns else 0)
+    per_image = max(n_patches * cfg.d_model, pairs // 3)
     return min(512, max(1, (2**25 if model.device.type == "cuda" else 5 * 2**18) // per_image))
 
 
