@@ -7,6 +7,7 @@ from itertools import product
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 import vitpe_interp as vi
@@ -92,6 +93,27 @@ def test_packed_weights_never_outlive_an_edit(always_onednn, fast):
     assert relative_error(during, before) > 0.01
     assert torch.equal(during, model(x))
     assert torch.equal(during, copy.deepcopy(model)(x))
+
+
+@pytest.mark.parametrize("scheme", ["learned", "relative"])
+@pytest.mark.parametrize("grad", [False, True])
+def test_forward_mode_and_vmap_see_through_the_shortcuts(always_onednn, scheme, grad):
+    model, x, direction = small_model(scheme).requires_grad_(False), pixels(5), pixels(5, seed=2)
+
+    def run(x, model=model):  # torch's fused attention has no forward mode
+        return model.run_with_hooks(x, [("pattern", lambda *_: None)])
+
+    def stepwise(x):
+        return model(x) if scheme == "relative" else run(x)
+
+    exact, step = copy.deepcopy(model).double(), 1e-6 * direction.double()
+    expected = (run(x + step, exact) - run(x - step, exact)) / 2e-6
+    with torch.set_grad_enabled(grad):
+        assert relative_error(torch.func.jvp(stepwise, (x,), (direction,))[1], expected) < 1e-3
+        with forward_ad.dual_level():
+            out = stepwise(forward_ad.make_dual(x, direction))
+            assert relative_error(forward_ad.unpack_dual(out).tangent, expected) < 1e-3
+        assert relative_error(torch.vmap(stepwise)(x[:, None])[:, 0], model(x)) < 1e-5
 
 
 def test_onednn_is_not_taken_where_it_is_no_faster(monkeypatch):

@@ -20,7 +20,7 @@ from vitpe_interp.metrics.reference import (
     first_condition,
 )
 from vitpe_interp.metrics.seen import Seen
-from vitpe_interp.model.matmul import linear, products
+from vitpe_interp.model.matmul import linear
 from vitpe_interp.precision import precise
 
 _Patches = Float[Tensor, "batch patch width"]
@@ -164,7 +164,7 @@ class _Neighbours(MeansWithChance):
                 f"A neighbourhood of k={self.k} holds all of a patch's {others} others. Lower k."
             )
         content = F.normalize(seen.tensor.float(), dim=-1)
-        cosine = _without_self(products(content, content))
+        cosine = _without_self(content @ content.mT)
         self._near_in_content = cosine >= cosine.topk(self.k).values[..., -1:] - _TIE
 
     def _scores(self, seen: Seen) -> Scores:

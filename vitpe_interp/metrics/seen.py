@@ -36,7 +36,10 @@ class BatchInfo:
 
 @dataclass(eq=False)
 class Seen:
-    """An activation, with the products that metrics share. Nothing here may be edited in place."""
+    """An activation, with the products that metrics share.
+
+    Nothing here is a copy. So edit nothing in place, and use `reshape`, not `view`.
+    """
 
     tensor: Tensor
     hook: Hook

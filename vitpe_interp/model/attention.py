@@ -15,7 +15,7 @@ from vitpe_interp.model.position.scheme import Heads, Pairs
 
 
 class Attention(nn.Module):
-    """Fused, unless this layer's scores or pattern is wanted."""
+    """Step by step only where this layer's scores or pattern is wanted."""
 
     def __init__(self, cfg: HookedViTConfig) -> None:
         super().__init__()

@@ -37,7 +37,7 @@ class Linear(nn.Module):
 
 
 class LayerNorm(nn.Module):
-    """Fused, unless a hook wants its inside."""
+    """Fused, unless a hook edits or differentiates its scale."""
 
     def __init__(self, cfg: HookedViTConfig) -> None:
         super().__init__()

@@ -13,6 +13,7 @@ from functools import cache
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 _MIN_MULTIPLICATIONS = 2**22  # below this, oneDNN's setup costs more than it saves
@@ -38,6 +39,11 @@ def onednn_is_faster() -> bool:
     return bool(default > _MIN_SPEEDUP * onednn)
 
 
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode derivatives are at work, which `no_grad` leaves on."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def suits_onednn(x: Tensor, n_multiplications: int) -> bool:
     """Whether oneDNN is the best at a product of this size, with tensors like `x`."""
     if (
@@ -45,6 +51,7 @@ def suits_onednn(x: Tensor, n_multiplications: int) -> bool:
         or not x.is_cpu
         or n_multiplications < _MIN_MULTIPLICATIONS
         or torch.is_autocast_enabled("cpu")
+        or is_transformed()  # oneDNN would drop the tangents without a word
         or not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
     ):
         return False

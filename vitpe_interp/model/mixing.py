@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional as F
 
-from vitpe_interp.model.matmul import products, suits_onednn
+from vitpe_interp.model.matmul import is_transformed, products, suits_onednn
 from vitpe_interp.model.position.scheme import Pairs
 
 Queries = Float[Tensor, "batch head query d_head"]
@@ -21,13 +21,16 @@ _FEWEST_PAIRS, _FEWEST_SCORES = 2**14, 2**19  # in one head and in all, to repay
 
 def score(q: Queries, k: Keys, bias: Pairs | None) -> Scores:
     scores = products(q * q.shape[-1] ** -0.5, k)
-    return scores if bias is None else scores.add_(bias)
+    if bias is None:
+        return scores
+    return scores + bias if is_transformed() else scores.add_(bias)
 
 
 def softmax(scores: Scores, dtype: torch.dtype, overwrite: bool) -> Scores:
     axis = 0 if scores.is_contiguous() else 2  # the first in memory, as `products` laid them out
     rows = scores.movedim(axis, 0)
-    if overwrite and scores.is_cpu and rows.is_contiguous() and scores.dtype == dtype:
+    fits_in_place = scores.is_cpu and rows.is_contiguous() and scores.dtype == dtype
+    if overwrite and fits_in_place and not is_transformed():
         return torch.softmax(rows, -1, out=rows).movedim(0, axis)
     return rows.softmax(-1, dtype=dtype).movedim(0, axis)
 
@@ -43,7 +46,7 @@ def attend(q: Queries, k: Keys, v: Keys, bias: Pairs | None) -> Queries:
     if not _steps_beat_the_kernel(q, n_pairs):
         return F.scaled_dot_product_attention(q, k, v, attn_mask=bias)
     at_once = max(1, _SCORES_AT_ONCE // n_pairs)
-    if torch.is_grad_enabled() or at_once >= n_images * n_heads:
+    if torch.is_grad_enabled() or is_transformed() or at_once >= n_images * n_heads:
         return mix(softmax(score(q, k, bias), v.dtype, not torch.is_grad_enabled()), v)
     z = q.new_empty(n_images, n_queries, n_heads, v.shape[-1]).transpose(1, 2)
     bias = None if bias is None else bias.expand(n_images, n_heads, -1, -1)

@@ -128,7 +128,10 @@ class PositionScheme(nn.Module):
         raise NotImplementedError
 
     def values(self, at: Positions, pattern: Float[Tensor, "batch head query key"]) -> Tensor:
-        """What to add to `z`, as (batch, token, head, d_head): `hook_pos_values`."""
+        """What to add to `z`, as (batch, token, head, d_head): `hook_pos_values`.
+
+        `pattern` need not be contiguous.
+        """
         raise NotImplementedError
 
     def stream(self, at: Positions, resid: Stream) -> Table:
