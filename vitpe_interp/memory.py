@@ -55,8 +55,3 @@ def require_memory(n_bytes: int, device: torch.device, what: str, advice: str) -
             f"{what} needs {n_bytes / 1e9:,.1f} GB, and {device} has {free / 1e9:,.1f} GB free. "
             f"{advice}"
         )
-
-
-def precise(device: torch.device) -> torch.dtype:
-    """The widest float that `device` has, for sums over many images."""
-    return torch.float32 if device.type == "mps" else torch.float64
