@@ -1,6 +1,5 @@
 """One measurement, shared among the processes that `torchrun` starts."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -24,9 +23,8 @@ def require_agreement(
     """Processes that were given different work must not average it."""
     if distributed.world()[1] == 1:
         return
-    weights = [zlib.crc32(w.float().numpy(force=True).tobytes()) for w in model.parameters()]
     mine = {
-        "models": (model.cfg, weights),
+        "models": (model.cfg, fingerprint(model.state_dict())),
         "images": (len(images), images.sample(16).fingerprint),
         "metrics": fingerprint(metrics),
         "conditions": fingerprint(list(conditions.items())),

@@ -39,9 +39,8 @@ def from_transformers(
         raise unsupported("hidden_act", options["hidden_act"])
     if options.get("is_causal"):  # transformers honours it in any model's config
         raise unsupported("is_causal", True)
-    if (d_head := options.get("head_dim")) and d_head * options["num_attention_heads"] != options[
-        "hidden_size"
-    ]:
+    d_head = options.get("head_dim")
+    if d_head and d_head * options["num_attention_heads"] != options["hidden_size"]:
         raise unsupported("head_dim", d_head)
     patch, patch_width = height_width(options["patch_size"])
     if patch != patch_width:

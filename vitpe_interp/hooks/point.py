@@ -6,6 +6,8 @@ from typing import Any
 
 from vitpe_interp.hooks.run import Run
 
+TOKEN_AXES = ("token", "query", "patch")  # those that a slice or a region of tokens acts on
+
 
 @dataclass(frozen=True, eq=False)
 class HookPoint:

@@ -10,7 +10,7 @@ from torch import Tensor
 from vitpe_interp.errors import NotApplicableError, require_choice
 from vitpe_interp.hooks.intervention import Edits, Intervention, Interventions
 from vitpe_interp.hooks.names import Indices, Key, indices
-from vitpe_interp.hooks.point import Hook
+from vitpe_interp.hooks.point import TOKEN_AXES, Hook
 from vitpe_interp.interventions.region import Where, selection
 from vitpe_interp.model.activations import Activations
 from vitpe_interp.model.streaming import read_images
@@ -144,7 +144,7 @@ class Ablate(_Replacement):
             return x.new_zeros(())
         if hook.name == "hook_input":
             return x.mean((2, 3), keepdim=True)
-        axis = hook.axis("token", "query", "patch")
+        axis = hook.axis(*TOKEN_AXES)
         if axis is None or (hook.name.endswith("scores") and x.isinf().any()):
             raise NotApplicableError(f"{hook.name} has no mean over patches in this model.")
         n_patches = hook.run.grid[0] * hook.run.grid[1]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vitpe_interp.errors import require_choice
 from vitpe_interp.hooks.names import Indices, indices
-from vitpe_interp.hooks.point import Hook
+from vitpe_interp.hooks.point import TOKEN_AXES, Hook
 from vitpe_interp.hooks.value import Value
 
 
@@ -83,7 +83,7 @@ def selection(x: Tensor, hook: Hook, heads: Indices, region: Where | None) -> Bo
         mask = mask & along(axis, index_mask("head", heads, x.shape[axis]), x)
     if region is None:
         return mask
-    if (axis := hook.axis("token", "query", "patch", "height")) is None:
+    if (axis := hook.axis(*TOKEN_AXES, "height")) is None:
         raise ValueError(f"{hook.name} has no tokens, so no region: its axes are {hook.axes}.")
     cells = cell_mask(region, hook.run.grid)
     if hook.axes[axis] == "height":

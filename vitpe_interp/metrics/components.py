@@ -48,26 +48,27 @@ class _Decomposition(Accumulator):
 
     def finish(self) -> Iterator[Row | Array]:
         layers = [layer for name, layer in self.tally.grouped() if name == "tokens"]
-        return chain.from_iterable(on_all_cores(lambda layer: [*self._findings(layer)], layers))
+        return chain.from_iterable(on_all_cores(self._findings, layers))
 
-    def _findings(self, layer: int) -> Iterator[Row | Array]:
+    def _findings(self, layer: int) -> list[Row | Array]:
         counts, tokens = self.tally.by_group(("tokens", layer))
         squares = self.tally.by_group(("squares", layer))[1]
         n_images = int(counts.sum())
         found = jackknife(_shares_and_rank, counts, tokens, squares)
         pos, ctx, rest, rank = (Estimate(*parts) for parts in zip(*found, strict=True))
         noise = max(rest.value, 0) / (n_images - 1) if n_images > 1 else np.nan
-        yield Row("pos_variance", pos.clip(0, 1), n_images, layer, chance=noise)
-        yield Row("ctx_variance", ctx.clip(0, 1), n_images, layer)
-        yield Row("rest_variance", rest.clip(0, 1), n_images, layer)
-        yield Row("pos_rank", rank.clip(1, None), n_images, layer)
-
         mean = tokens.sum(0) / n_images
         component = mean - mean.mean((0, 1))
         power = np.square(np.abs(np.fft.fft2(component, axes=(0, 1)))).sum(-1)
         total = np.nan if np.isnan(rank.value) else power.sum()
-        yield Array("pos_component", component, layer)
-        yield Array("pos_spectrum", np.fft.fftshift(power / total), layer)
+        return [
+            Row("pos_variance", pos.clip(0, 1), n_images, layer, chance=noise),
+            Row("ctx_variance", ctx.clip(0, 1), n_images, layer),
+            Row("rest_variance", rest.clip(0, 1), n_images, layer),
+            Row("pos_rank", rank.clip(1, None), n_images, layer),
+            Array("pos_component", component, layer),
+            Array("pos_spectrum", np.fft.fftshift(power / total), layer),
+        ]
 
 
 def _shares_and_rank(count: float, tokens: np.ndarray, squares: np.ndarray) -> np.ndarray:

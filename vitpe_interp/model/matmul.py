@@ -102,12 +102,13 @@ def products(
         if left.is_contiguous():
             return linear(left, weight)
         return linear(left.movedim(-2, 0), weight).movedim(0, -2)
+    n_multiplications = left.numel() * n_right
     if (
         left.dtype != torch.float32  # torch itself sends bf16 to oneDNN
         or torch.is_grad_enabled()
         or n_left * n_right * width < _MIN_IN_EACH
-        or left.numel() * n_right < _MIN_IN_BATCH
-        or not suits_onednn(left, left.numel() * n_right)
+        or n_multiplications < _MIN_IN_BATCH
+        or not suits_onednn(left, n_multiplications)
     ):
         return left @ right.mT
     # torch reaches oneDNN's batched product only as a convolution with a group for each matrix.

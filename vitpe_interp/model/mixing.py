@@ -16,6 +16,7 @@ Scores = Float[Tensor, "batch head query key"]
 
 _SCORES_AT_ONCE = 2**20  # that stay in a CPU's cache
 _MOST_PAIRS = 2**22  # in one head; beyond this the scores themselves are the cost
+_MOST_PAIRS_KEPT = 2**20  # likewise, where gradients keep the scores of the whole batch
 _FEWEST_PAIRS, _FEWEST_SCORES = 2**14, 2**19  # in one head and in all, to repay the copies in fp32
 
 
@@ -58,7 +59,7 @@ def attend(q: Queries, k: Keys, v: Keys, bias: Pairs | None) -> Queries:
 
 def _steps_beat_the_kernel(q: Queries, n_pairs: int) -> bool:
     """On the CPU, torch's fused kernel is slow in bf16, and in fp32 wherever MKL is."""
-    if not q.is_cpu or n_pairs > (_MOST_PAIRS // 4 if torch.is_grad_enabled() else _MOST_PAIRS):
+    if not q.is_cpu or n_pairs > (_MOST_PAIRS_KEPT if torch.is_grad_enabled() else _MOST_PAIRS):
         return False
     if q.dtype == torch.bfloat16:
         return True

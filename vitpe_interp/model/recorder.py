@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from vitpe_interp.hooks.point import Hook, HookPoint
+from vitpe_interp.hooks.point import TOKEN_AXES, Hook, HookPoint
 from vitpe_interp.memory import require_memory
 from vitpe_interp.model import buffers
 from vitpe_interp.model.call import Call
@@ -17,8 +17,6 @@ from vitpe_interp.model.points import values_per_image
 
 PosSlice = int | slice | Sequence[int | None] | Tensor | np.ndarray | None
 Device = str | torch.device | None
-
-_SLICED_AXES = ("token", "query", "patch")
 
 
 def kept_tokens(pos_slice: PosSlice, n_tokens: int) -> Int[Tensor, " kept"]:
@@ -86,7 +84,7 @@ class Recorder:
     def _store(self, name: str, tensor: Tensor, hook: HookPoint) -> None:
         """Copy in the next rows of the batch, so that an entry shares memory with nothing."""
         tensor = tensor.detach()
-        if self._pos_slice is not None and (axis := hook.axis(*_SLICED_AXES)) is not None:
+        if self._pos_slice is not None and (axis := hook.axis(*TOKEN_AXES)) is not None:
             skipped = self._run.n_prefix if hook.axes[axis] == "patch" else 0
             kept = kept_tokens(self._pos_slice, skipped + tensor.shape[axis]) - skipped
             tensor = tensor.index_select(axis, kept[kept >= 0].to(tensor.device))
