@@ -7,8 +7,8 @@ import torch
 
 import vitpe_interp as vi
 from tests.helpers import noise_images, small_model
-from vitpe_interp.analysis import report_page
 from vitpe_interp.cli.main import main
+from vitpe_interp.reports import page as report_page
 from vitpe_interp.viz import page
 
 

@@ -9,8 +9,8 @@ import vitpe_interp as vi
 from tests.checkpoints.oracles import timm_model, transformers_model
 from tests.helpers import SCHEMES, noise_images, small_model
 from vitpe_interp import storage
-from vitpe_interp.analysis import report as report_module
-from vitpe_interp.analysis.report_text import findings
+from vitpe_interp.reports import report as report_module
+from vitpe_interp.reports.text import findings
 from vitpe_interp.viz import page
 
 

@@ -1,7 +1,5 @@
 from . import plot as plot
 from .analysis.measure import measure as measure
-from .analysis.report import Report as Report
-from .analysis.report import report as report
 from .analysis.result import Result as Result
 from .analysis.sweeps.result import Sweep as Sweep
 from .analysis.sweeps.sweep import patching_sweep as patching_sweep
@@ -50,6 +48,8 @@ from .model.cache import ActivationCache as ActivationCache
 from .model.position.scheme import Positions as Positions
 from .model.position.scheme import PositionScheme as PositionScheme
 from .model.vit import HookedViT as HookedViT
+from .reports.report import Report as Report
+from .reports.report import report as report
 from .studies.reading import load_study as load_study
 from .studies.result import StudyResult as StudyResult
 from .studies.runner import run_study as run_study

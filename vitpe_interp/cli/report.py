@@ -38,14 +38,14 @@ def report(
         skip_unreadable: Leave out files that cannot be decoded, and list them.
         seed: Fixes the sample, the permutations, and the split of the images for probes.
     """
-    from vitpe_interp.analysis import report as analysis
     from vitpe_interp.data.load import load_images
     from vitpe_interp.distributed import is_main
+    from vitpe_interp.reports import report as reports
 
     if seed < 0:
         raise ValueError(f"--seed must be 0 or more, not {seed}.")
-    written = analysis.report(
-        analysis.DEFAULT_MODEL if model is None else model,
+    written = reports.report(
+        reports.DEFAULT_MODEL if model is None else model,
         load_images(images, split=split, limit=limit, seed=seed),
         out,
         device=device,

@@ -9,8 +9,6 @@ from typing import Any, final
 
 from vitpe_interp import storage
 from vitpe_interp.analysis.measure import measure
-from vitpe_interp.analysis.report_page import report_page
-from vitpe_interp.analysis.report_text import findings, headline_table
 from vitpe_interp.analysis.result import Result
 from vitpe_interp.data.images import Images
 from vitpe_interp.data.load import load_images
@@ -28,6 +26,8 @@ from vitpe_interp.metrics.probes.probe import PositionProbe
 from vitpe_interp.metrics.ssdc import SSDC
 from vitpe_interp.model.call import resolve
 from vitpe_interp.model.vit import HookedViT
+from vitpe_interp.reports.page import report_page
+from vitpe_interp.reports.text import findings, headline_table
 
 DEFAULT_MODEL = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 _PAGE = "report.html"

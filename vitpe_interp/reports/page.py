@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
-from vitpe_interp.analysis.report_text import findings, headline_table, peak, rows_of
 from vitpe_interp.analysis.result import Result
+from vitpe_interp.reports.text import findings, headline_table, peak, rows_of
 from vitpe_interp.viz.curves import curves, intervals
 from vitpe_interp.viz.embedding import positional_spectrum
 from vitpe_interp.viz.labelled import head_grid
