@@ -13,7 +13,7 @@ from torch.nn import functional as F
 import vitpe_interp as vi
 from benchmarks import peers
 from benchmarks.timing import duration, floor, header, race, row, seconds
-from vitpe_interp.model.streaming import default_batch_size
+from vitpe_interp.streaming import default_batch_size
 
 N_IMAGES = 500
 

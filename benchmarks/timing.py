@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from vitpe_interp.model.matmul import linear, weights_packed_once
+from vitpe_interp.matmul import linear, weights_packed_once
 
 
 def seconds(function):

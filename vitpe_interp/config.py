@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from types import UnionType
 from typing import Any, Literal, Self, get_args, get_origin
 
 from vitpe_interp.errors import require_choice, require_positive
+from vitpe_interp.token_layout import TokenLayout
 
 Size = int | Sequence[int]
 
@@ -108,8 +109,9 @@ class HookedViTConfig:
         pooling: What the head reads: the class token, the mean of the patches, both side by
             side, or (`distilled`) the class and distillation tokens side by side.
         pool_before_norm: Pool first and apply `ln_final` to the pooled vector.
-        d_projection: Width of a linear map of the pooled features in a model with no classes,
-            such as CLIP's image embedding. 0 for none.
+        d_projection: Width of a linear map of the pooled features, such as CLIP's image
+            embedding, which the head then reads. 0 for none.
+        norm: The kind of every norm: LayerNorm, or RMSNorm, which does not centre and has no bias.
         ln_pre: Whether a LayerNorm precedes block 0.
         ln_final: Whether a LayerNorm follows the last block.
         ln_eps: The epsilon of every LayerNorm.
@@ -147,6 +149,7 @@ class HookedViTConfig:
     pooling: Literal["class", "mean", "class_and_mean", "distilled"] = "class"
     pool_before_norm: bool = False
     d_projection: int = 0
+    norm: Literal["layer", "rms"] = field(default="layer", metadata={"added_later": True})
     ln_pre: bool = False
     ln_final: bool = True
     ln_eps: float = 1e-6
@@ -169,8 +172,8 @@ class HookedViTConfig:
             raise ValueError(f"n_heads={self.n_heads} does not divide d_model={self.d_model}.")
         if min(self.n_classes, self.n_registers, self.max_offset or 0) < 0:
             raise ValueError("n_classes, n_registers and max_offset cannot be negative.")
-        if self.d_projection < 0 or (self.d_projection and self.n_classes):
-            raise ValueError("d_projection cannot be negative, and needs n_classes=0.")
+        if self.d_projection < 0:
+            raise ValueError("d_projection cannot be negative.")
         if not 0 <= self.dropout < 1:
             raise ValueError(f"dropout must lie in [0, 1), not {self.dropout}.")
         if not (self.ln_eps >= 0 and self.rope_base > 0):
@@ -193,7 +196,12 @@ class HookedViTConfig:
     @property
     def n_prefix(self) -> int:
         """Tokens before the patches: class, distillation, registers."""
-        return self.class_token + self.distillation_token + self.n_registers
+        return self.layout.n_prefix
+
+    @property
+    def layout(self) -> TokenLayout:
+        """Which token is which, at the native size."""
+        return TokenLayout(self.grid, self.class_token, self.distillation_token, self.n_registers)
 
     @property
     def schemes(self) -> tuple[str, ...]:
@@ -217,6 +225,17 @@ class HookedViTConfig:
         height, width = height_width(self.image_size)
         resize = height if height == width else (height, width)
         return self.preprocessing or Preprocessing(resize=resize, cover=True, crop=(height, width))
+
+    def transform_to(self, size: Size | None) -> Preprocessing:
+        """`transform`; or, given a size, one that stretches the whole picture to it."""
+        if size is None:
+            return self.transform
+        self.grid_of(*height_width(size))
+        return replace(self.transform, resize=height_width(size), cover=False, crop=None)
+
+    def layout_at(self, size: Size | None) -> TokenLayout:
+        """Which token is which in images of this size. None is the native size."""
+        return self.layout if size is None else self.layout.on(self.grid_of(*height_width(size)))
 
     def grid_of(self, height: int, width: int) -> tuple[int, int]:
         """(rows, columns) of patches in an image of this size."""

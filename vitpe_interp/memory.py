@@ -55,3 +55,12 @@ def require_memory(n_bytes: int, device: torch.device, what: str, advice: str) -
             f"{what} needs {n_bytes / 1e9:,.1f} GB, and {device} has {free / 1e9:,.1f} GB free. "
             f"{advice}"
         )
+
+
+def keep_freed_memory() -> None:
+    """Let a pass reuse its temporaries, and not get each one fresh from the system.
+
+    glibc keeps freed memory up to twice the largest block that it has seen freed, counting blocks
+    up to 32 MB. So show it one. The block is never touched, and other allocators do not mind.
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")

@@ -12,7 +12,8 @@ from torch.nn import functional as F
 
 import vitpe_interp as vi
 from tests.helpers import SCHEMES, pixels, relative_error, small_model
-from vitpe_interp.model import chunks, matmul, mixing
+from vitpe_interp import matmul
+from vitpe_interp.model.kernels import attention, blocks
 from vitpe_interp.model.call import Call
 
 
@@ -39,8 +40,8 @@ def always_onednn(monkeypatch):
     for name in ("_MIN_MULTIPLICATIONS", "_MIN_IN_EACH", "_MIN_IN_BATCH"):
         monkeypatch.setattr(matmul, name, 0)
     for name in ("_FEWEST_PAIRS", "_FEWEST_SCORES"):
-        monkeypatch.setattr(mixing, name, 0)
-    monkeypatch.setattr(chunks, "_CHUNK_VALUES", 2 * 13 * 48)
+        monkeypatch.setattr(attention, name, 0)
+    monkeypatch.setattr(blocks, "_CHUNK_VALUES", 2 * 13 * 48)
 
 
 @torch.no_grad()
@@ -58,12 +59,12 @@ def test_batched_products_in_any_layout(always_onednn, right_batch, sizes):
 @pytest.mark.parametrize("n_at_once", [1, 2, 3, 7, 100])
 @pytest.mark.parametrize("bias_batch", [None, (1, 1), (1, 3), (5, 3)])
 def test_attention_in_parts_equals_torchs(always_onednn, monkeypatch, n_at_once, bias_batch):
-    monkeypatch.setattr(mixing, "_SCORES_AT_ONCE", n_at_once * 11 * 11)
+    monkeypatch.setattr(attention, "_SCORES_AT_ONCE", n_at_once * 11 * 11)
     q, k, v = torch.randn(5, 11, 3, 3, 8).permute(2, 0, 3, 1, 4)
     bias = bias_batch and torch.randn(*bias_batch, 11, 11)
     expected = F.scaled_dot_product_attention(q, k, v, attn_mask=bias)
     monkeypatch.delattr(F, "scaled_dot_product_attention")
-    torch.testing.assert_close(mixing.attend(q, k, v, bias), expected)
+    torch.testing.assert_close(attention.fused_attention(q, k, v, bias), expected)
 
 
 @pytest.mark.parametrize("settings", [*({"pos_encoding": s} for s in SCHEMES), {"causal": True}])
@@ -127,7 +128,7 @@ def test_a_batch_taken_in_chunks_gives_the_same_output(scheme, monkeypatch):
     whole, permute = model(x), vi.PermuteTokens()
     hooks = [(("z", 1), lambda z, hook: z.flip(0))]
     expected = model.run_with_cache(x, lambda name: True, interventions=permute, fwd_hooks=hooks)[1]
-    monkeypatch.setattr(chunks, "_CHUNK_VALUES", 2 * 13 * 48)
+    monkeypatch.setattr(blocks, "_CHUNK_VALUES", 2 * 13 * 48)
     with torch.no_grad():
         assert relative_error(model(x), whole) < 1e-5
     cache = model.run_with_cache(x, lambda name: True, interventions=permute, fwd_hooks=hooks)[1]

@@ -5,98 +5,73 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from vitpe_interp.analysis.finite import FiniteCheck
-from vitpe_interp.config import height_width
+from vitpe_interp.analysis.passes import Outcome, Pass
 from vitpe_interp.errors import require_choice
 from vitpe_interp.hooks.intervention import Intervention
-from vitpe_interp.hooks.point import Hook
-from vitpe_interp.hooks.run import Recording
+from vitpe_interp.hooks.run import BatchRows, Recording
 from vitpe_interp.interventions.shifts import Resize
-from vitpe_interp.metrics.base import Accumulator, Metric, Setup
-from vitpe_interp.metrics.seen import OUTPUT, BatchInfo, Seen
-from vitpe_interp.model.call import Call, resolve
-from vitpe_interp.model.streaming import default_batch_size
-
-Recorded = dict[str, Recording]  # by condition
+from vitpe_interp.metrics.activation import Activation, BatchInfo
+from vitpe_interp.metrics.base import Metric, Setup
+from vitpe_interp.model.call import CallOptions, with_points_of
+from vitpe_interp.streaming import default_batch_size
 
 
-class Condition:
-    """Interventions, and an accumulator for each metric.
+class Condition(Pass):
+    """A pass, with an accumulator for each metric.
 
     Attributes:
         sources: The points that it needs from other conditions.
-        recorded: The points that other conditions need from it.
     """
 
     def __init__(
         self, setup: Setup, interventions: Sequence[Intervention], metrics: Sequence[Metric]
     ) -> None:
-        self.name, self.model, self.interventions = setup.condition, setup.model, interventions
-        resolve(self.model, interventions)  # refuse now what cannot act
-        self.accumulators = [metric.start(setup) for metric in metrics]
-        needs = [part.sources(self.model) for part in interventions]
-        needs += [accumulator.sources for accumulator in self.accumulators]
+        self.name, self.setup, model = setup.condition, setup, setup.model
+        super().__init__(model, interventions, (), f"the condition {self.name!r}")
+        with with_points_of(model, interventions):
+            self.accumulators = [metric.start(setup) for metric in metrics]
+            needs = [part.sources(model) for part in interventions]
+        self.shown.update(point for each in self.accumulators for point in each.points)
         self.sources: dict[str, set[str]] = {}
-        for need in needs:
+        for need in (*needs, *(accumulator.sources for accumulator in self.accumulators)):
             for source, points in need.items():
                 require_choice("source condition", source, setup.conditions)
                 self.sources.setdefault(source, set()).update(points)
-        self.recorded: set[str] = set()
 
     def batch_size(self) -> int:
         """A number of images that suits its grid and its metrics."""
-        cfg = self.model.cfg
         sizes = [part.size for part in self.interventions if isinstance(part, Resize)]
-        rows, columns = cfg.grid_of(*height_width(sizes[-1])) if sizes else cfg.grid
-        read = (self.model.hook_dict.get(p) for each in self.accumulators for p in each.points)
-        reads_patterns = any(point and "key" in point.axes for point in read)
-        return default_batch_size(self.model, rows * columns, reads_patterns)
+        layout = self.model.cfg.layout_at(sizes[-1]) if sizes else self.setup.layout
+        read = (self.shown | self.kept) & self.points.all.keys()
+        return default_batch_size(self.model, layout, [self.points[name] for name in read])
 
-    def run(self, x: Tensor, batch: BatchInfo, recorded: Recorded) -> None:
-        """Show one batch to the accumulators, and add what others need of it to `recorded`."""
-        readers: dict[str, list[Accumulator]] = {point: [] for point in self.recorded}
+    def show(self, activation: Activation) -> None:
         for accumulator in self.accumulators:
-            for point in accumulator.points:
-                readers.setdefault(point, []).append(accumulator)
-        kept: dict[str, Tensor] = {}
-        finite = FiniteCheck(batch, f"the condition {self.name!r}")
-
-        def show(tensor: Tensor, hook: Hook) -> None:
-            finite.add(hook.name, tensor)
-            if hook.name in self.recorded:
-                kept[hook.name] = tensor
-            seen = Seen(tensor, hook, batch)
-            for accumulator in readers[hook.name]:
-                accumulator.show(seen)
-
-        call = Call(
-            self.model,
-            x,
-            {"interventions": self.interventions, "image_ids": batch.ids, "sources": recorded},
-        )
-        # Each stream on the way is checked too, so that a fault is reported with its layer.
-        order = self.model.names.order
-        last = max((order.get(point, len(order)) for point in readers), default=-1)
-        for stream in self.model.names.expand("resid_pre"):
-            if order[stream] < last:
-                readers.setdefault(stream, [])
-        output = call.read({p: show for p in readers if p != OUTPUT}, output=OUTPUT in readers)
-        if output is not None:
-            show(output, Hook(OUTPUT, ("batch", "output"), run=call.run))
-        finite.settle()
-        if self.recorded:
-            recorded[self.name] = Recording(kept, call.run.grid, call.run.origins)
+            if activation.hook.name in accumulator.points:
+                accumulator.show(activation)
 
 
 def in_running_order(conditions: Sequence[Condition]) -> list[Condition]:
-    """Sources first, each told what to record."""
+    """Sources first. Each knows what to keep for the others, and where it can start."""
     by_name = {condition.name: condition for condition in conditions}
-    for condition in conditions:
-        for source, points in condition.sources.items():
-            by_name[source].recorded |= points
     sorter = graphlib.TopologicalSorter({c.name: list(c.sources) for c in conditions})
     try:
-        return [by_name[name] for name in sorter.static_order()]
+        ordered = [by_name[name] for name in sorter.static_order()]
     except graphlib.CycleError as error:
         cycle = " → ".join(map(repr, error.args[1]))
         raise ValueError(f"These conditions are each other's sources: {cycle}.") from None
+    for index, condition in enumerate(ordered):
+        condition.follow(ordered[:index])
+        for source, points in condition.sources.items():
+            by_name[source].keep(points)
+    return ordered
+
+
+def run_batch(ordered: Sequence[Condition], x: Tensor, batch: BatchInfo, n_images: int) -> None:
+    """Show one batch to the accumulators of every condition."""
+    outcomes, sources = dict[Pass, Outcome](), dict[str, Recording]()
+    rows = BatchRows(batch.ids, n_images)
+    options: CallOptions = {"image_ids": batch.ids, "rows": rows, "sources": sources}
+    for condition in ordered:
+        outcomes[condition] = condition.run(x, batch, options, [condition.show], outcomes)
+        sources[condition.name] = outcomes[condition].recording()

@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from vitpe_interp.metrics.seen import BatchInfo
+from vitpe_interp.metrics.activation import BatchInfo
 
 
 class FiniteCheck:

@@ -7,20 +7,21 @@ import numpy as np
 import torch
 
 from vitpe_interp import distributed
-from vitpe_interp.analysis.condition import Condition, Recorded, in_running_order
+from vitpe_interp.analysis.condition import Condition, in_running_order, run_batch
+from vitpe_interp.analysis.processes import merge_tallies, require_agreement, solve_together
 from vitpe_interp.analysis.result import Result
-from vitpe_interp.analysis.sharing import merge_tallies, require_agreement, solve_together
+from vitpe_interp.config import Size, height_width
 from vitpe_interp.data.batches import Batch
 from vitpe_interp.data.images import Images
 from vitpe_interp.data.load import load_images
 from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.hooks.intervention import Composed, Interventions, flatten
+from vitpe_interp.metrics.activation import N_GROUPS, BatchInfo, Stage
 from vitpe_interp.metrics.base import Metric, Setup
 from vitpe_interp.metrics.geometry import EffectiveRank, MeanCosine
-from vitpe_interp.metrics.seen import N_GROUPS, BatchInfo, Stage
 from vitpe_interp.metrics.ssdc import SSDC
-from vitpe_interp.model.streaming import pixel_batches, progress_bar
-from vitpe_interp.model.vit import HookedViT
+from vitpe_interp.streaming import pixel_batches, progress_bar
+from vitpe_interp.vit import HookedViT
 
 MIN_IMAGES_TO_FIT = 5
 
@@ -33,6 +34,7 @@ def measure(
     metrics: Metric | Sequence[Metric] | None = None,
     conditions: Mapping[str, Interventions] | None = None,
     *,
+    size: Size | None = None,
     batch_size: int | None = None,
     seed: int = 0,
     skip_unreadable: bool = False,
@@ -40,9 +42,10 @@ def measure(
 ) -> Result:
     """Compute metrics over images, under each of several conditions.
 
-    Each batch is decoded once, and one pass for each condition serves all metrics. Memory does not
-    grow with the number of images, and the numbers do not depend on `batch_size`. Under `torchrun`
-    the processes share the images, and each returns the whole result.
+    Each batch is decoded once, and one pass for each condition serves all metrics. Conditions
+    share the blocks before their first difference. Memory does not grow with the number of images,
+    and the numbers do not depend on `batch_size`. Under `torchrun` the processes share the images,
+    and each returns the whole result.
 
     Args:
         model: The model. Its hooks and open scopes apply under every condition.
@@ -50,10 +53,14 @@ def measure(
         metrics: By default `SSDC`, `EffectiveRank` and `MeanCosine`.
         conditions: Interventions by name; by default `{"intact": []}`. Paired metrics such as
             fragility compare with the first.
+        size: Keep the whole picture, stretched to this size, as `model.preprocess` does.
         batch_size: By default, one that suits the model, the grid, the metrics and the device.
         seed: Fixes the split of the images for probes, and their controls.
         skip_unreadable: Leave out files that cannot be decoded, and list them in `Result.skipped`.
         progress: Show a bar on long work.
+
+    Returns:
+        A `Result`, whose `table` has a row for each condition, metric, layer and head.
 
     Example:
         ```python
@@ -67,7 +74,7 @@ def measure(
     images, metrics = load_images(images), _checked_metrics(metrics)
     chosen = _checked_conditions(conditions)
     runs = [
-        Condition(Setup(model, images, name, tuple(chosen), seed), composed.parts, metrics)
+        Condition(Setup(model, images, name, tuple(chosen), seed, size), composed.parts, metrics)
         for name, composed in chosen.items()
     ]
     ordered = in_running_order(runs)
@@ -75,7 +82,7 @@ def measure(
         batch_size = min(condition.batch_size() for condition in runs)
     fits = any(metric.fits for metric in metrics)
     rank, n_ranks = distributed.world()
-    require_agreement(model, images, metrics, chosen, seed)
+    require_agreement(model, images, metrics, chosen, seed, size)
     skipped: list[str] = []
     on_unreadable = skipped.append if skip_unreadable else None
 
@@ -84,10 +91,8 @@ def measure(
             if fits and stage == "test":
                 solve_together(runs)
             mine = order[rank::n_ranks]
-            for x, batch in pixel_batches(model, images, batch_size, mine, on_unreadable):
-                info, recorded = batch_info(images, batch, stage, model.device), Recorded()
-                for condition in ordered:
-                    condition.run(x, info, recorded)
+            for x, batch in pixel_batches(model, images, batch_size, mine, on_unreadable, size):
+                run_batch(ordered, x, batch_info(images, batch, stage, model.device), len(images))
                 bar.update(len(x))
     merge_tallies(runs)
 
@@ -106,6 +111,7 @@ def measure(
         "provenance": dict(model.cfg.provenance),
         "images": images.description,
         "n_images": len(images) - len(skipped),
+        "size": None if size is None else list(height_width(size)),
         "conditions": {name: repr(composed) for name, composed in chosen.items()},
         "scopes": [repr(scope) for scope in model.scopes.active()],
         "metrics": [repr(metric) for metric in metrics],

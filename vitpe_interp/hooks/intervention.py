@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, final
 
 from vitpe_interp.hooks.names import Key
-from vitpe_interp.hooks.point import HookFn
+from vitpe_interp.hooks.point import HookFn, HookPoint
 from vitpe_interp.hooks.value import Value
 
 Edits = Iterable[tuple[Key, HookFn]]
@@ -36,6 +36,14 @@ class Intervention(Value, ABC):
             NotApplicableError: If it cannot act on this model.
         """
 
+    def points(self, model: Any) -> Mapping[str, HookPoint]:
+        """The hook points that it adds to `model`, by full name, such as `blocks.2.hook_codes`.
+
+        An edit fires one with `hook.run.fire(name, tensor)`. Wherever the intervention applies, its
+        points can be cached, edited and measured like the model's own.
+        """
+        return {}
+
     def sources(self, model: Any) -> Mapping[str, Sequence[str]]:
         """The points, by condition, that `measure` must record first, for `hook.run.sources`."""
         return {}
@@ -59,6 +67,9 @@ class Composed(Intervention):
 
     def resolve(self, model: Any) -> Edits:
         return [edit for part in self.parts for edit in part.resolve(model)]
+
+    def points(self, model: Any) -> Mapping[str, HookPoint]:
+        return {name: point for part in self.parts for name, point in part.points(model).items()}
 
     def __repr__(self) -> str:
         return " + ".join(map(repr, self.parts)) or "[]"

@@ -1,15 +1,23 @@
-"""From what a user types to the full names of hook points."""
+"""A model's hook points: collected from its modules, and found by what a user types."""
 
-from collections.abc import Callable, Collection, Iterable
+import copy
+import heapq
+from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import chain
 from numbers import Integral
 from typing import Any
 
+from torch import nn
+
 from vitpe_interp.errors import NotApplicableError, unknown
+from vitpe_interp.hooks.point import TOKEN_AXES, HookPoint
 
 # "blocks.3.attn.hook_q", "q", ("q", 3), or ("scale", 3, "ln1")
 Key = str | tuple[Any, ...]
 Filter = Key | Callable[[str], Any] | Iterable[Key]
 Indices = int | Integral | Iterable[Any] | None
+
+READOUT = ("ln_final", "pool", "projection", "head")  # the modules that follow the blocks
 
 _ALIASES = {"hook_in": "hook_resid_pre", "hook_out": "hook_resid_post"}
 _SHORT_ALIASES = {"attn": "pattern", "key": "k", "query": "q", "value": "v"}
@@ -31,36 +39,77 @@ def indices(kind: str, chosen: Indices, count: int) -> list[int]:
     return sorted({int(index) % count for index in listed})
 
 
+def declared_in(module: nn.Module, path: str = "") -> list[HookPoint]:
+    """The points of `module` and of its parts in order of declaration, named by their paths."""
+    own = []
+    for name, point in vars(module).items():
+        if isinstance(point, HookPoint):
+            point.name = path + name
+            own.append([point])
+    parts = [declared_in(part, f"{path}{name}.") for name, part in module._modules.items() if part]
+    merged = heapq.merge(own, filter(None, parts), key=lambda points: points[0].declared_at)
+    return list(chain.from_iterable(merged))
+
+
+def _local(name: str) -> str:
+    return name.split(".", 2)[2] if name.startswith("blocks.") else name
+
+
 def _spellings(name: str) -> set[str]:
     """`blocks.3.ln1.hook_scale` answers to `ln1.hook_scale`, `ln1_scale` and `scale`."""
-    local = name.split(".", 2)[2] if name.startswith("blocks.") else name
+    local = _local(name)
     owner, _, leaf = local.rpartition(".")
     short = leaf.removeprefix("hook_")
     return {local, short, f"{owner}_{short}"} if owner else {local, short}
 
 
-class Names:
-    """The hook points of one model, in the order that they fire.
+class Points:
+    """The hook points of one model.
 
-    Args:
-        names: Their full names.
-        n_layers: The number of blocks.
+    Attributes:
+        all: Every point by full name.
+        public: Those that a user can name: `model.hook_dict`.
+        depth: For each name, its block: -1 before the blocks, and `n_layers` after them.
     """
 
-    def __init__(self, names: Iterable[str], n_layers: int) -> None:
+    def __init__(self, points: Iterable[HookPoint], n_layers: int) -> None:
+        def depth(point: HookPoint) -> int:
+            outside = n_layers if point.name.partition(".")[0] in READOUT else -1
+            return outside if point.block is None else point.block
+
         self.n_layers = n_layers
-        self.order = {name: rank for rank, name in enumerate(names)}
+        self.all: dict[str, HookPoint] = {}
+        for point in sorted(points, key=depth):
+            if point.name in self.all:
+                raise ValueError(
+                    f"Two hook points are called {point.name}. A module can have only one place "
+                    "in a model: use copy.deepcopy for another."
+                )
+            self.all[point.name] = point
+        self.depth = {name: depth(point) for name, point in self.all.items()}
+        self.public = {name: point for name, point in self.all.items() if not point.private}
         self._aliases = {
             f"blocks.{layer}.{alias}": f"blocks.{layer}.{name}"
             for layer in range(n_layers)
             for alias, name in _ALIASES.items()
         }
         self._short: dict[str, list[str]] = {}
-        for name in self.order:
+        for name in self.public:
             for spelling in _spellings(name):
                 self._short.setdefault(spelling, []).append(name)
         for alias, name in _SHORT_ALIASES.items():
-            self._short[alias] = self._short[f"attn_{alias}"] = self._short[name]
+            if name in self._short:
+                self._short[alias] = self._short[f"attn_{alias}"] = self._short[name]
+
+    def __getitem__(self, name: str) -> HookPoint:
+        return self.all[name]
+
+    def including(self, added: Mapping[str, HookPoint]) -> "Points":
+        """These points and some more."""
+        copies = [copy.copy(point) for point in added.values()]
+        for point, name in zip(copies, added, strict=True):
+            point.name = name
+        return Points([*self.all.values(), *copies], self.n_layers)
 
     def expand(self, key: Key, layers: Indices = None) -> list[str]:
         """The points that `key` names. A short name with no layer means every one of `layers`."""
@@ -68,12 +117,12 @@ class Names:
         if not isinstance(name, str):
             raise ValueError(f"A hook point is named by a string or (name, layer), not {key!r}.")
         name = self._aliases.get(name, name)
-        if name in self.order:
+        if name in self.public:
             found = [name]
         else:
             short = f"{owner}_{name}" if owner else name
             if short not in self._short:
-                choices = self.order if "." in name or "hook_" in name else self._short
+                choices = self.public if "." in name or "hook_" in name else self._short
                 raise ValueError(unknown("hook point", short, choices))
             found = self._short[short]
         if layer is not None and layers is not None:
@@ -81,9 +130,8 @@ class Names:
         layers = layers if layer is None else layer
         if layers is not None:
             found = self._in_layers(name, found, layers)
-        owners = sorted({point.split(".")[-2] for point in found if _has_owner(point)})
-        if len(owners) > 1:
-            options = " or ".join(repr(f"{owner}_{name}") for owner in owners)
+        if len(kinds := {_local(point) for point in found}) > 1:
+            options = " or ".join(sorted(repr(kind.replace(".hook_", "_")) for kind in kinds))
             raise ValueError(f"{name!r} is ambiguous. Say {options}.")
         return list(found)
 
@@ -104,15 +152,23 @@ class Names:
             raise ValueError(f"{key!r} is in several layers. Name one, as in ({key!r}, 0).")
         return found[0]
 
+    def sites(self, site: str, layers: Indices = None) -> list[str]:
+        """`expand`, for points that hold a vector for each patch."""
+        names = self.expand(site, layers)
+        if self[names[0]].axis(*TOKEN_AXES) is None:
+            axes = self[names[0]].axes
+            raise ValueError(f"A site needs a token axis, and the axes of {names[0]} are {axes}.")
+        return names
+
     def select(self, names_filter: Filter, running: Collection[str] | None = None) -> list[str]:
         """The points that a filter names, in firing order.
 
         A filter that spans layers (a function, a short name) is narrowed to the points that are
         `running`. A point that is named outright and does not run is an error.
         """
-        running = self.order if running is None else running
+        running = self.public if running is None else running
         if callable(names_filter):
-            matched = [name for name in self.order if names_filter(name)]
+            matched = [name for name in self.public if names_filter(name)]
             # An alias counts where it is asked for, not where a filter passes any name at all.
             matched += [
                 name
@@ -134,12 +190,7 @@ class Names:
             if not any(name in running for name in group):
                 raise ValueError(not_running(group[0]))
         chosen = {name for group in groups for name in group if name in running}
-        return sorted(chosen, key=self.order.__getitem__)
-
-
-def _has_owner(name: str) -> bool:
-    """Whether the point is inside a LayerNorm, an attention or an MLP."""
-    return name.count(".") in (1, 3)
+        return [name for name in self.public if name in chosen]
 
 
 def _is_key(names_filter: object) -> bool:

@@ -1,20 +1,23 @@
 """Hooks that outlive a call: those of an open `with` block, and those added to a model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from inspect import signature
 from typing import Any
 
 from vitpe_interp.hooks.intervention import Intervention
 from vitpe_interp.hooks.names import Filter
-from vitpe_interp.hooks.point import HookFn
+from vitpe_interp.hooks.point import HookFn, HookPoint
 
 
-def _hook_by_keyword(fn: HookFn, tensor: Any, hook: Any) -> Any:
-    return fn(tensor, hook=hook)
+class _HookByKeyword(partial[Any]):
+    """TransformerLens passes the hook by keyword, and `partial(fn, head=0)` may rely on that."""
+
+    def __call__(self, tensor: Any, hook: Any) -> Any:
+        return super().__call__(tensor, hook=hook)
 
 
 def pairs(hooks: Iterable[Any]) -> tuple[tuple[Filter, HookFn], ...]:
@@ -24,21 +27,21 @@ def pairs(hooks: Iterable[Any]) -> tuple[tuple[Filter, HookFn], ...]:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and callable(pair[1])):
             raise TypeError(f"Hooks are a list of (name, function) pairs, and one is {pair!r}.")
         name, fn = pair
-        # TransformerLens passes the hook by keyword, and partial(fn, head=0) may rely on that.
-        if isinstance(fn, partial) and fn.keywords and "hook" in signature(fn).parameters:
-            fn = partial(_hook_by_keyword, fn)
+        if isinstance(fn, partial) and fn.keywords and "hook" in signature(fn.func).parameters:
+            fn = _HookByKeyword(fn.func, *fn.args, **fn.keywords)
         checked.append((name, fn))
     return tuple(checked)
 
 
 @dataclass(frozen=True, eq=False)
 class Scope:
-    """Edits that apply together, in this order."""
+    """Edits that apply together, in this order, and the points that they add to the model."""
 
     interventions: tuple[Intervention, ...] = ()
     fwd_hooks: tuple[tuple[Filter, HookFn], ...] = ()
     bwd_hooks: tuple[tuple[Filter, HookFn], ...] = ()
     is_permanent: bool = False
+    points: Mapping[str, HookPoint] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         hooks = [f"a hook at {names_filter}" for names_filter, _ in self.fwd_hooks + self.bwd_hooks]

@@ -7,15 +7,20 @@ from typing import Any, Literal, Self, final
 import torch
 from torch import Tensor
 
+from vitpe_interp.cache.entries import CacheEntries
+from vitpe_interp.config import Size
+from vitpe_interp.data.images import Images
+from vitpe_interp.data.load import load_images
 from vitpe_interp.errors import NotApplicableError, require_choice
 from vitpe_interp.hooks.intervention import Edits, Intervention, Interventions
 from vitpe_interp.hooks.names import Indices, Key, indices
 from vitpe_interp.hooks.point import TOKEN_AXES, Hook
 from vitpe_interp.interventions.region import Where, selection
-from vitpe_interp.model.activations import Activations
-from vitpe_interp.model.streaming import read_images
-from vitpe_interp.model.vit import HookedViT
+from vitpe_interp.interventions.subspace import CellStatistics, require_finite, require_several
+from vitpe_interp.model.call import with_points_of
 from vitpe_interp.precision import precise
+from vitpe_interp.streaming import read_images
+from vitpe_interp.vit import HookedViT
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,9 +38,10 @@ class _Replacement(Intervention):
 
     def resolve(self, model: HookedViT) -> Edits:
         indices("head", self.heads, model.cfg.n_heads)
-        return [(name, self._replace) for name in model.names.expand(self.point, self.layers)]
+        return [(name, self.apply) for name in model.points.expand(self.point, self.layers)]
 
-    def _replace(self, x: Tensor, hook: Hook) -> Tensor:
+    def apply(self, x: Tensor, hook: Hook) -> Tensor:
+        """`x`, the activation at `hook`, with the chosen part replaced."""
         chosen = selection(x, hook, self.heads, self.region)
         return torch.where(chosen, self._replacement(x, hook).to(x), x)
 
@@ -45,16 +51,16 @@ def _recorded(source: Mapping[Any, Tensor], x: Tensor, hook: Hook) -> Tensor:
     if hook.name not in source:
         raise ValueError(f"The source has no {hook.name}. Name that point in its names_filter.")
     value = source[hook.name]
-    if isinstance(source, Activations):
+    if isinstance(source, CacheEntries):
         if source.tokens is not None:
             raise ValueError("The source was cached with a pos_slice. Use region= in its place.")
         if source.grid != hook.run.grid:
             raise ValueError(f"The source has grid {source.grid}, and this run {hook.run.grid}.")
         value = source.batched(hook.name)
-    if value.shape[1:] != x.shape[1:] or len(value) not in (1, len(x)):
+    if value.shape[1:] != x.shape[1:]:
         raise ValueError(
             f"The source's {hook.name} has shape {tuple(value.shape)}, and this run's "
-            f"{tuple(x.shape)}. It needs the same shape, or a single image."
+            f"{tuple(x.shape)}. It needs the same shape for each image."
         )
     return value
 
@@ -66,11 +72,13 @@ class Patch(_Replacement):
 
     Args:
         point: A full name, or a short one such as `"z"`.
-        source: That run's cache, of as many images or of one. In `measure`, a condition's name.
+        source: That run's cache, of one image, or of all the images that are run, in their order.
+            In `measure`, it can be a condition's name.
         layers: The layers of a short name; all by default.
         heads: Only these heads.
-        region: Only these tokens: a `Region`, a boolean mask of the grid, `"prefix"` or
-            `"patches"`. In scores and patterns it selects queries.
+        region: Only these tokens: a `Region`, `"class"`, `"registers"`, `"prefix"`, `"patches"`,
+            or a boolean mask of shape (rows, columns) or (image, rows, columns). In scores and
+            patterns it selects queries.
 
     Example:
         ```python
@@ -84,13 +92,12 @@ class Patch(_Replacement):
     def sources(self, model: HookedViT) -> Mapping[str, Sequence[str]]:
         if not isinstance(self.source, str):
             return {}
-        return {self.source: model.names.expand(self.point, self.layers)}
+        return {self.source: model.points.expand(self.point, self.layers)}
 
     def _replacement(self, x: Tensor, hook: Hook) -> Tensor:
-        source = self.source
-        return _recorded(
-            hook.run.source(source).tensors if isinstance(source, str) else source, x, hook
-        )
+        if isinstance(self.source, str):
+            return _recorded(hook.run.source(self.source).tensors, x, hook)
+        return hook.run.per_image(_recorded(self.source, x, hook), "The source of Patch")
 
 
 @final
@@ -105,11 +112,11 @@ class Ablate(_Replacement):
             each token's mean over a set of images.
     """
 
-    to: Literal["zero", "mean"] | str | Activations = "zero"
+    to: Literal["zero", "mean"] | str | CacheEntries = "zero"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.to, Activations):
+        if not isinstance(self.to, CacheEntries):
             require_choice("ablation", self.to, ("zero", "mean"))
 
     def resolve(self, model: HookedViT) -> Edits:
@@ -132,14 +139,29 @@ class Ablate(_Replacement):
         heads: Indices = None,
         region: Where | None = None,
         interventions: Interventions = None,
+        size: Size | None = None,
     ) -> Self:
-        """Ablation to each token's mean over `images`, run under `interventions`."""
-        means = mean_activations(model, images, model.names.expand(point, layers), interventions)
+        """Ablation to each token's mean over `images`.
+
+        The patches' means differ only where that stands above their sampling noise, which would
+        otherwise tell the cells apart. Pixels, scores and patterns get their plain means.
+
+        Args:
+            model: The model.
+            images: Two or more, as anything that `load_images` takes.
+            point: As in `Patch`, like `layers`, `heads` and `region`.
+            interventions: The condition that it will be added to.
+            size: As in `measure`, where it must be the same.
+
+        Returns:
+            An `Ablate` whose `to` holds the means, as the cache of one image.
+        """
+        means = _mean_activations(model, load_images(images), point, layers, interventions, size)
         return cls(point, means, layers=layers, heads=heads, region=region)
 
     def _replacement(self, x: Tensor, hook: Hook) -> Tensor:
-        if isinstance(self.to, Activations):
-            return _recorded(self.to, x, hook)
+        if isinstance(self.to, CacheEntries):
+            return hook.run.per_image(_recorded(self.to, x, hook), "The value of Ablate")
         if self.to == "zero":
             return x.new_zeros(())
         if hook.name == "hook_input":
@@ -147,22 +169,38 @@ class Ablate(_Replacement):
         axis = hook.axis(*TOKEN_AXES)
         if axis is None or (hook.name.endswith("scores") and x.isinf().any()):
             raise NotApplicableError(f"{hook.name} has no mean over patches in this model.")
-        n_patches = hook.run.grid[0] * hook.run.grid[1]
+        n_patches = hook.run.layout.n_patches
         return x.narrow(axis, -n_patches, n_patches).float().mean(axis, keepdim=True)
 
 
-def mean_activations(
-    model: HookedViT, images: Any, names: Sequence[str], interventions: Interventions = None
-) -> Activations:
-    """The mean over `images` at each of these points, as the cache of a single image."""
-    sums: dict[str, Tensor] = {}
-    grid = model.cfg.grid
+def _mean_activations(
+    model: HookedViT,
+    images: Images,
+    point: Key,
+    layers: Indices,
+    interventions: Interventions,
+    size: Size | None,
+) -> CacheEntries:
+    require_several(images)
+    with with_points_of(model, interventions):
+        points = model.points
+    names = points.expand(point, layers)
+    has_cells = points[names[0]].axis("token", "patch") is not None
+    statistics = {name: CellStatistics(len(images)) for name in names if has_cells}
+    means: dict[str, Tensor] = {}
+    layout = model.cfg.layout
 
     def add(x: Tensor, hook: Hook) -> None:
-        nonlocal grid
-        grid = hook.run.grid
-        sums[hook.name] = sums.get(hook.name, 0) + x.to(precise(x.device)).sum(0, keepdim=True)
+        nonlocal layout
+        layout = hook.run.layout
+        means[hook.name] = means.get(hook.name, 0) + precise(x).sum(0, keepdim=True) / len(images)
+        if has_cells:
+            statistics[hook.name].add(x, hook)
 
-    n_images = read_images(model, images, dict.fromkeys(names, add), interventions)
-    means = {name: (total / n_images).float() for name, total in sums.items()}
-    return Activations(means, model, grid, torch.arange(grid[0] * grid[1])[None])
+    read_images(model, images, dict.fromkeys(names, add), interventions, size)
+    for name, cells in statistics.items():
+        require_finite(means[name], name)
+        patches = points[name].patches(means[name], layout)
+        patches.copy_((cells.mean + cells.component()[0]).view(patches.shape))
+    tensors = {name: mean.float().to(model.device) for name, mean in means.items()}
+    return CacheEntries(tensors, model, points, layout, torch.arange(layout.n_patches)[None])

@@ -14,15 +14,15 @@ from vitpe_interp.hooks.run import Run
 from vitpe_interp.hooks.value import freeze
 from vitpe_interp.interventions.region import cell_mask
 from vitpe_interp.interventions.tokens import patch_indices, take
-from vitpe_interp.model.vit import HookedViT
+from vitpe_interp.vit import HookedViT
 
-_Told = Float[Tensor, "batch patch 2"]
+_Coordinates = Float[Tensor, "batch patch 2"]
 
 
 @final
 @dataclass(frozen=True, kw_only=True)
 class MovePositions(Intervention):
-    """Change the (row, column) that each patch is told. Give one move; `+` chains several.
+    """Change the (row, column) that each patch is positions. Give one move; `+` chains several.
 
     Args:
         shift: Add (rows, columns).
@@ -62,32 +62,35 @@ class MovePositions(Intervention):
             object.__setattr__(self, "to", freeze(self.to.tolist()))
 
     def resolve(self, model: HookedViT) -> Edits:
-        if deaf := [name for name, s in model.position.schemes.items() if not s.reads_positions]:
+        if unmovable := [n for n, s in model.position.schemes.items() if not s.reads_positions]:
             raise NotApplicableError(
-                f"{self!r} cannot act on {deaf[0]}, which takes position from the layout of the "
-                "patches and is told none. PermuteTokens changes that layout."
+                f"{self!r} cannot act on {unmovable[0]}, which takes position from the layout of "
+                "the patches and reads no coordinates. PermuteTokens changes that layout."
             )
         if not model.cfg.schemes:
             raise NotApplicableError(f"{self!r} cannot act: the model has no position encoding.")
         return [("hook_positions", self._move)]
 
-    def _move(self, told: _Told, hook: Hook) -> Any:
-        moved = self._moved(told, hook.run)
-        return moved % told.new_tensor(hook.run.grid) if self.wrap else moved
+    def _move(self, positions: _Coordinates, hook: Hook) -> Any:
+        moved = self._moved(positions, hook.run)
+        return moved % positions.new_tensor(hook.run.grid) if self.wrap else moved
 
-    def _moved(self, told: _Told, run: Run) -> Any:
+    def _moved(self, positions: _Coordinates, run: Run) -> Any:
         if self.shift is not None:
-            return told + told.new_tensor(self.shift)
+            return positions + positions.new_tensor(self.shift)
         if self.flip is not None:
             axis = 1 if self.flip == "horizontal" else 0
-            told[..., axis] = run.grid[axis] - 1 - told[..., axis]
-            return told
+            positions[..., axis] = run.grid[axis] - 1 - positions[..., axis]
+            return positions
         if self.transpose:
             if self.wrap and run.grid[0] != run.grid[1]:
                 raise ValueError(f"Wrapping a transposed grid of {run.grid} would merge positions.")
-            return told.flip(-1)
+            return positions.flip(-1)
         if self.swap is not None:
-            first, second = (cell_mask(region, run.grid).flatten() for region in self.swap)
+            first, second = (cell_mask(region, run.grid) for region in self.swap)
+            if first.ndim > 2 or second.ndim > 2:
+                raise ValueError("swap takes one pair of regions for all images. Use to= for more.")
+            first, second = first.flatten(), second.flatten()
             if first.sum() != second.sum() or (first & second).any() or not first.any():
                 raise ValueError(
                     "swap needs two regions of one size that do not overlap. These have "
@@ -95,7 +98,7 @@ class MovePositions(Intervention):
                 )
             index = torch.arange(len(first))
             index[first], index[second] = index[second], index[first]
-            return told[:, index]
+            return positions[:, index]
         if callable(self.to):
-            return self.to(told)
-        return take(told, patch_indices(self.to, run, "to"))
+            return self.to(positions)
+        return take(positions, patch_indices(self.to, run, "to"))

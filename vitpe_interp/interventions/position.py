@@ -12,13 +12,19 @@ from vitpe_interp.hooks.intervention import Edits, Intervention
 from vitpe_interp.hooks.names import Indices, indices
 from vitpe_interp.hooks.point import Hook
 from vitpe_interp.interventions.region import along, index_mask, selection
-from vitpe_interp.model.position.encoding import AXIS_GAIN, LAYER_POINTS, Signal
 from vitpe_interp.model.position.scheme import PositionScheme, Stream
-from vitpe_interp.model.vit import HookedViT
+from vitpe_interp.vit import HookedViT
 
 _AXES = ("row", "column")
+# The point at which each signal inside a block can be edited.
+_LAYER_POINTS = {
+    "angles": "attn.hook_rot_angles",
+    "bias": "attn.hook_pos_bias",
+    "values": "attn.hook_pos_values",
+    "stream": "hook_pos_out",
+}
 
-_Target = tuple[Signal, int | None]  # a signal, and its layer unless it is the embedding
+_Target = tuple[str, int | None]  # a signal, and its layer unless it is the embedding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +51,7 @@ class _PositionEdit(Intervention):
         if not model.cfg.schemes:
             raise self._refuse(model, "the model has no position encoding")
         layers = indices("layer", self.layers, model.cfg.n_layers)
-        targets: list[_Target] = [(signal, layer) for layer in layers for signal in LAYER_POINTS]
+        targets: list[_Target] = [(signal, layer) for layer in layers for signal in _LAYER_POINTS]
         reason = "it has no signal in those layers (an additive table enters before them all)"
         if self.layers is None:
             targets.append(("embed", None))
@@ -67,15 +73,15 @@ class _PositionEdit(Intervention):
     def _scaled_by(self, alpha: float, model: HookedViT) -> Edits:
         targets = self._targets(model)
         if self.axis is None:
-            scale = partial(self._scale_signal, alpha, model.position.n_held)
+            scale = partial(self._scale_signal, alpha, model.position.n_held_channels)
             return [(_point(*target), scale) for target in targets]
         for (_, layer), schemes in targets.items():
             if joint := [scheme.name for scheme in schemes if not scheme.has_axes]:
                 raise self._refuse(model, f"{joint[0]} has no separate row and column parts")
             if self.band is not None and model.position.providers("bias", layer):
                 raise self._refuse(model, "axis and band together need a purely rotary attention")
-        owners = dict.fromkeys("" if layer is None else f"blocks.{layer}." for _, layer in targets)
-        return [(owner + AXIS_GAIN, partial(self._scale_axis, alpha)) for owner in owners]
+        owners = dict.fromkeys("position" if at is None else f"blocks.{at}" for _, at in targets)
+        return [(f"{owner}.axis_gain", partial(self._scale_axis, alpha)) for owner in owners]
 
     def _chosen(self, x: Tensor, hook: Hook) -> Tensor:
         chosen = selection(x, hook, self.heads, None)
@@ -97,8 +103,8 @@ class _PositionEdit(Intervention):
         return scaled
 
 
-def _point(signal: Signal, layer: int | None) -> str:
-    return "hook_pos_embed" if layer is None else f"blocks.{layer}.{LAYER_POINTS[signal]}"
+def _point(signal: str, layer: int | None) -> str:
+    return "hook_pos_embed" if layer is None else f"blocks.{layer}.{_LAYER_POINTS[signal]}"
 
 
 @final
@@ -153,11 +159,11 @@ class AblatePE(_PositionEdit):
         return [("hook_pos_embed", self._average)]
 
     def _average(self, table: Stream, hook: Hook) -> Stream:
-        patches, told = table[:, hook.run.n_prefix :], hook.run.positions
-        if self.axis is None or told is None:
+        patches, positions = table[:, hook.run.n_prefix :], hook.run.positions
+        if self.axis is None or positions is None:
             patches[:] = patches.float().mean(1, keepdim=True)
         else:
-            other = told[..., 1 - _AXES.index(self.axis)]
+            other = positions[..., 1 - _AXES.index(self.axis)]
             same_line = (other[:, :, None] == other[:, None]).float()
             patches[:] = same_line / same_line.sum(-1, keepdim=True) @ patches.float()
         return table

@@ -12,12 +12,17 @@ from vitpe_interp.errors import require_choice
 from vitpe_interp.hooks.names import Indices, indices
 from vitpe_interp.hooks.point import TOKEN_AXES, Hook
 from vitpe_interp.hooks.value import Value
+from vitpe_interp.token_layout import TokenLayout
 
 
 @final
 @dataclass(frozen=True)
 class Region(Value):
     """The cells in these rows and columns. Each is an index, a list, a range, a slice, or all.
+
+    Args:
+        rows: Counted from the top; negative ones from the bottom.
+        columns: Counted from the left.
 
     Example:
         ```python
@@ -41,8 +46,15 @@ class Region(Value):
         return rows[:, None] & columns
 
 
-# A Region, a boolean (rows, columns) mask, the prefix tokens, or all the patches.
-Where = Region | Tensor | ndarray | Literal["prefix", "patches"] | tuple[Any, ...] | list[Any]
+# A Region, a boolean mask of the grid or one for each image, or the name of a kind of token.
+Where = (
+    Region
+    | Tensor
+    | ndarray
+    | Literal["class", "registers", "prefix", "patches"]
+    | tuple[Any, ...]
+    | list[Any]
+)
 
 
 def index_mask(kind: str, chosen: Indices, count: int) -> Bool[Tensor, " count"]:
@@ -52,19 +64,31 @@ def index_mask(kind: str, chosen: Indices, count: int) -> Bool[Tensor, " count"]
     return mask
 
 
-def cell_mask(region: Where, grid: tuple[int, int]) -> Bool[Tensor, "rows columns"]:
-    """Which cells of `grid` are in `region`."""
+def cell_mask(region: Where, grid: tuple[int, int]) -> Bool[Tensor, "*image rows columns"]:
+    """Which cells of `grid` are in `region`, for all images or for each."""
     if isinstance(region, Region):
         return region.mask(grid)
     if isinstance(region, str):
-        require_choice("region", region, ("prefix", "patches"))
+        require_choice("region", region, ("class", "registers", "prefix", "patches"))
         return torch.full(grid, region == "patches")
     mask = torch.as_tensor(region, device="cpu")
-    if mask.dtype != torch.bool or mask.shape != grid:
+    if mask.dtype != torch.bool or mask.shape[-2:] != grid or mask.ndim > 3:
         raise ValueError(
-            f"A region is a vi.Region or a boolean mask of the {grid[0]}×{grid[1]} grid, "
-            f"not {mask.dtype} of shape {tuple(mask.shape)}."
+            f"A region is a vi.Region or a boolean mask of the {grid[0]}×{grid[1]} grid, or one "
+            f"for each image, not {mask.dtype} of shape {tuple(mask.shape)}."
         )
+    return mask
+
+
+def _prefix_mask(region: Where, layout: TokenLayout) -> Bool[Tensor, " prefix"]:
+    places = {
+        "prefix": slice(None),
+        "class": slice(int(layout.class_token)),
+        "registers": layout.registers,
+    }
+    mask = torch.zeros(layout.n_prefix, dtype=torch.bool)
+    if isinstance(region, str) and region in places:
+        mask[places[region]] = True
     return mask
 
 
@@ -85,14 +109,15 @@ def selection(x: Tensor, hook: Hook, heads: Indices, region: Where | None) -> Bo
         return mask
     if (axis := hook.axis(*TOKEN_AXES, "height")) is None:
         raise ValueError(f"{hook.name} has no tokens, so no region: its axes are {hook.axes}.")
-    cells = cell_mask(region, hook.run.grid)
-    if hook.axes[axis] == "height":
-        patch = x.shape[axis] // len(cells)
-        chosen = cells.repeat_interleave(patch, 0).repeat_interleave(patch, 1)
-    else:
-        is_prefix = isinstance(region, str) and region == "prefix"
-        prefix = torch.full((x.shape[axis] - cells.numel(),), is_prefix)
-        chosen = torch.cat([prefix, cells.flatten()])
-    if not chosen.any():
+    run = hook.run
+    cells, prefix = cell_mask(region, run.grid), _prefix_mask(region, run.layout)
+    if not (cells.any() or (prefix.any() and hook.axes[axis] in ("token", "query"))):
         raise ValueError(f"The region holds no token of {hook.name}.")
-    return mask & along(axis, chosen, x)
+    cells = run.per_image(cells.reshape(-1, *run.grid), "The region's mask")
+    if hook.axes[axis] == "height":
+        patch = x.shape[axis] // run.grid[0]
+        chosen = cells.repeat_interleave(patch, 1).repeat_interleave(patch, 2)
+    else:
+        tokens = torch.cat([prefix.expand(len(cells), -1), cells.flatten(1)], 1)
+        chosen = tokens[:, -x.shape[axis] :]
+    return mask & along(0, chosen.unflatten(0, (-1, *[1] * (axis - 1))), x)

@@ -25,7 +25,7 @@ from vitpe_interp.hooks.point import Hook
 from vitpe_interp.hooks.run import Run
 from vitpe_interp.interventions.stylize import Moments, Pixels, moments, networks, restyle
 from vitpe_interp.memory import require_memory
-from vitpe_interp.model.vit import HookedViT
+from vitpe_interp.vit import HookedViT
 
 _Resized = Float[Tensor, "batch 3 new_height new_width"]
 

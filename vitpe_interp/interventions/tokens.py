@@ -14,23 +14,22 @@ from vitpe_interp.hooks.point import Hook
 from vitpe_interp.hooks.run import Run
 from vitpe_interp.hooks.value import freeze
 from vitpe_interp.model.position.scheme import grid_coordinates
-from vitpe_interp.model.vit import HookedViT
+from vitpe_interp.vit import HookedViT
 
 _Patches = Float[Tensor, "batch patch width"]
 
 
 def patch_indices(given: Any, run: Run, what: str) -> Int[Tensor, "batch patch"]:
     """A patch's index for each slot: one list for all images, or one for each."""
-    index = torch.as_tensor(given, device=run.given.device)
-    shape = (len(run.given), run.grid[0] * run.grid[1])
-    if index.is_floating_point() or index.shape not in (shape, shape[1:], (1, shape[1])):
+    index, n_patches = torch.atleast_2d(torch.as_tensor(given)), run.layout.n_patches
+    if index.is_floating_point() or index.shape[1:] != (n_patches,):
         raise ValueError(
-            f"{what} needs integers of shape {shape[1:]} or {shape} for this batch and grid, "
-            f"not {index.dtype} of shape {tuple(index.shape)}."
+            f"{what} needs integers of shape ({n_patches},) or (images, {n_patches}) on this grid, "
+            f"not {index.dtype} of shape {tuple(torch.as_tensor(given).shape)}."
         )
-    if index.min() < 0 or index.max() >= shape[1]:
-        raise ValueError(f"{what} must count patches from 0 to {shape[1] - 1}.")
-    return index.long().expand(shape)
+    if index.min() < 0 or index.max() >= n_patches:
+        raise ValueError(f"{what} must count patches from 0 to {n_patches - 1}.")
+    return run.per_image(index, what).to(run.given.device).long().expand(len(run.given), -1)
 
 
 def take(patches: _Patches, index: Int[Tensor, "batch patch"]) -> _Patches:

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vitpe_interp.data.labels import match_classes
+from vitpe_interp.metrics.activation import OUTPUT, Activation
 from vitpe_interp.metrics.base import Accumulator, Array, Metric, Row, Setup
 from vitpe_interp.metrics.intervals import jackknife, wilson
-from vitpe_interp.metrics.seen import OUTPUT, Seen
 
 
 class _Labelled(Accumulator):
@@ -26,9 +26,9 @@ class _Labelled(Accumulator):
         logit_of_label = match_classes(setup.images, cfg.class_names, cfg.n_classes)
         self.logit_of_label = torch.as_tensor(logit_of_label, device=setup.model.device)
 
-    def targets(self, seen: Seen) -> Int[Tensor, " batch"]:
-        assert seen.batch.labels is not None  # match_classes refuses images without labels
-        return self.logit_of_label[seen.batch.labels]
+    def targets(self, activation: Activation) -> Int[Tensor, " batch"]:
+        assert activation.batch.labels is not None  # match_classes refuses images without labels
+        return self.logit_of_label[activation.batch.labels]
 
 
 @final
@@ -45,12 +45,12 @@ class Accuracy(Metric):
 
 
 class _Hits(_Labelled):
-    def update(self, seen: Seen) -> None:
-        targets = self.targets(seen)
-        self.tally.add_by_group("here", seen.tensor.argmax(-1) == targets, seen)
+    def update(self, activation: Activation) -> None:
+        targets = self.targets(activation)
+        self.tally.add_by_group("here", activation.tensor.argmax(-1) == targets, activation)
         if self.reference is not None:
-            clean = seen.under(self.reference).tensor
-            self.tally.add_by_group("clean", clean.argmax(-1) == targets, seen)
+            clean = activation.under(self.reference).tensor
+            self.tally.add_by_group("clean", clean.argmax(-1) == targets, activation)
 
     def finish(self) -> Iterator[Row | Array]:
         counts, hits = self.tally.by_group("here")
@@ -76,9 +76,11 @@ class Loss(Metric):
 
 
 class _CrossEntropy(_Labelled):
-    def update(self, seen: Seen) -> None:
-        loss = F.cross_entropy(seen.tensor.float(), self.targets(seen), reduction="none")
-        self.tally.add_by_group("loss", loss, seen)
+    def update(self, activation: Activation) -> None:
+        loss = F.cross_entropy(
+            activation.tensor.float(), self.targets(activation), reduction="none"
+        )
+        self.tally.add_by_group("loss", loss, activation)
 
     def finish(self) -> Iterator[Row | Array]:
         mean = self.tally.mean("loss").clip(0, None)

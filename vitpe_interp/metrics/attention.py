@@ -1,16 +1,17 @@
 """What each attention head does with position. Every query here is a patch."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import final
+from typing import Any, final
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from vitpe_interp.hooks.names import Indices
+from vitpe_interp.hooks.names import Indices, indices
+from vitpe_interp.metrics.activation import Activation
 from vitpe_interp.metrics.base import Accumulator, Array, Metric, Row, Setup
 from vitpe_interp.metrics.intervals import Estimate
 from vitpe_interp.metrics.per_image import Means, Scores
@@ -20,20 +21,19 @@ from vitpe_interp.metrics.reference import (
     NoRows,
     first_condition,
 )
-from vitpe_interp.metrics.seen import Seen
 from vitpe_interp.model.position.scheme import grid_coordinates
 from vitpe_interp.precision import widened
 
 _Pattern = Float[Tensor, "batch head patch key"]
 
 
-def _from_patches(seen: Seen) -> _Pattern:
+def _from_patches(activation: Activation) -> _Pattern:
     """The patches' rows of a pattern, in fp32 or better."""
-    return widened(seen.tensor[:, :, seen.hook.run.n_prefix :])
+    return widened(activation.tensor[:, :, activation.hook.run.n_prefix :])
 
 
-def _among_patches(seen: Seen) -> Float[Tensor, "batch head patch patch"]:
-    return _from_patches(seen)[..., seen.hook.run.n_prefix :]
+def _among_patches(activation: Activation) -> Float[Tensor, "batch head patch patch"]:
+    return _from_patches(activation)[..., activation.hook.run.n_prefix :]
 
 
 def _uniform_like(pattern: _Pattern, causal: bool) -> Float[Tensor, "1 1 patch key"]:
@@ -61,9 +61,19 @@ def _with_uniform_level(actual: Scores, uniform: Mapping[str, Tensor], n_images:
 @dataclass(frozen=True)
 class _HeadMetric(Metric):
     layers: Indices = None
+    heads: Indices = field(default=None, kw_only=True, metadata={"added_later": True})
+
+    @abstractmethod
+    def _accumulator(self, setup: Setup) -> Any:
+        """One that measures every head, and reports those in its `heads`."""
+
+    def start(self, setup: Setup) -> Accumulator:
+        accumulator: Any = self._accumulator(setup)
+        accumulator.heads = indices("head", self.heads, setup.model.cfg.n_heads)
+        return accumulator  # type: ignore[no-any-return]
 
     def _patterns(self, setup: Setup) -> list[str]:
-        return setup.model.names.expand("pattern", self.layers)
+        return setup.model.points.expand("pattern", self.layers)
 
 
 @dataclass(frozen=True)
@@ -71,16 +81,20 @@ class _AgainstUniform(_HeadMetric):
     """A number for each image and head, whose chance level is what a uniform head gets."""
 
     @abstractmethod
-    def _scores(self, pattern: _Pattern, seen: Seen) -> Scores: ...
+    def _scores(self, pattern: _Pattern, activation: Activation) -> Scores: ...
 
-    def start(self, setup: Setup) -> Accumulator:
+    def _accumulator(self, setup: Setup) -> Accumulator:
         uniform: dict[tuple[int, int], Scores] = {}  # by grid
 
-        def scores(seen: Seen) -> Scores:
-            pattern, grid = _from_patches(seen), seen.grid
+        def scores(activation: Activation) -> Scores:
+            pattern, grid = _from_patches(activation), activation.grid
             if grid not in uniform:
-                uniform[grid] = self._scores(_uniform_like(pattern, setup.model.cfg.causal), seen)
-            return _with_uniform_level(self._scores(pattern, seen), uniform[grid], len(pattern))
+                uniform[grid] = self._scores(
+                    _uniform_like(pattern, setup.model.cfg.causal), activation
+                )
+            return _with_uniform_level(
+                self._scores(pattern, activation), uniform[grid], len(pattern)
+            )
 
         return MeansWithChance(scores, self._patterns(setup))
 
@@ -96,11 +110,12 @@ class AttentionDistance(_AgainstUniform):
 
     Args:
         layers: All by default.
+        heads: All by default.
     """
 
-    def _scores(self, pattern: _Pattern, seen: Seen) -> Scores:
-        weights = pattern[..., seen.hook.run.n_prefix :]
-        travelled = (weights * _distances(seen.grid, pattern.device)).sum(3).sum(2)
+    def _scores(self, pattern: _Pattern, activation: Activation) -> Scores:
+        weights = pattern[..., activation.hook.run.n_prefix :]
+        travelled = (weights * _distances(activation.grid, pattern.device)).sum(3).sum(2)
         return {"attention_distance": travelled / weights.sum(3).sum(2)}
 
 
@@ -113,9 +128,10 @@ class AttentionEntropy(_AgainstUniform):
 
     Args:
         layers: All by default.
+        heads: All by default.
     """
 
-    def _scores(self, pattern: _Pattern, seen: Seen) -> Scores:
+    def _scores(self, pattern: _Pattern, activation: Activation) -> Scores:
         terms = pattern.clamp(min=1e-30).log_().mul_(pattern)  # torch's `entr` is not vectorised
         return {"attention_entropy": -terms.sum(-1).mean(-1)}
 
@@ -131,6 +147,7 @@ class AttentionSinks(_HeadMetric):
 
     Args:
         layers: All by default.
+        heads: All by default.
         norm_ratio: A patch stands out when its norm is over this many times the median.
     """
 
@@ -141,8 +158,8 @@ class AttentionSinks(_HeadMetric):
         if not self.norm_ratio > 1:
             raise ValueError(f"norm_ratio must be above 1, not {self.norm_ratio}.")
 
-    def start(self, setup: Setup) -> Accumulator:
-        streams = setup.model.names.expand("resid_pre", self.layers)
+    def _accumulator(self, setup: Setup) -> Accumulator:
+        streams = setup.model.points.expand("resid_pre", self.layers)
         return _Sinks(streams + self._patterns(setup), self.norm_ratio, setup.model.cfg.causal)
 
 
@@ -153,15 +170,15 @@ class _Sinks(MeansWithChance):
         super().__init__(self._scores, points)
         self.norm_ratio, self.causal = norm_ratio, causal
 
-    def update(self, seen: Seen) -> None:
-        if seen.hook.name.endswith("pattern"):
-            super().update(seen)
+    def update(self, activation: Activation) -> None:
+        if activation.hook.name.endswith("pattern"):
+            super().update(activation)
         else:
-            norms = seen.patches.norm(dim=-1)
+            norms = activation.patches.norm(dim=-1)
             self._high_norm = norms > self.norm_ratio * norms.median(-1, keepdim=True).values
 
-    def _scores(self, seen: Seen) -> Scores:
-        pattern, n_prefix = _from_patches(seen), seen.hook.run.n_prefix
+    def _scores(self, activation: Activation) -> Scores:
+        pattern, n_prefix = _from_patches(activation), activation.hook.run.n_prefix
         actual, uniform = (
             {
                 "attention_on_prefix": mass[..., :n_prefix].sum(-1),
@@ -178,32 +195,38 @@ class AttentionByOffset(_HeadMetric):
     """The array `attention_by_offset`: the mean weight of a pair of patches at each offset.
 
     Each layer has shape (head, 2·rows − 1, 2·columns − 1). An offset is key minus query, and the
-    centre is a patch's weight on itself: one row above the centre is the patch above.
+    centre is a patch's weight on itself: one row above the centre is the patch above. Heads that
+    were not chosen are NaN, so a head's index is always its number.
 
     Args:
         layers: All by default.
+        heads: All by default.
     """
 
-    def start(self, setup: Setup) -> Accumulator:
+    def _accumulator(self, setup: Setup) -> Accumulator:
         return _Offsets(self._patterns(setup))
 
 
 class _Offsets(Accumulator):
-    def update(self, seen: Seen) -> None:
-        weights, (rows, columns) = _among_patches(seen), seen.grid
-        row, column = grid_coordinates(seen.grid, weights.device).long().unbind(-1)
+    heads: Collection[int]
+
+    def update(self, activation: Activation) -> None:
+        activation.require_room_for_pairs(n_bytes=16)
+        weights, (rows, columns) = _among_patches(activation), activation.grid
+        row, column = grid_coordinates(activation.grid, weights.device).long().unbind(-1)
         shape = (2 * rows - 1, 2 * columns - 1)
         place = row * shape[1] + column
         offset = (place - place[:, None] + (rows - 1) * shape[1] + columns - 1).flatten()
         sums = weights.new_zeros(weights.shape[1], shape[0] * shape[1])
         sums.index_add_(1, offset, weights.sum(0).flatten(1))
         means = (sums / offset.bincount()).unflatten(1, shape)
-        self.tally.add(("sum", seen.hook.layer()), means)
-        self.tally.add(("images", seen.hook.layer()), means.new_tensor(len(weights)))
+        self.tally.add(("sum", activation.hook.layer()), means)
+        self.tally.add(("images", activation.hook.layer()), means.new_tensor(len(weights)))
 
     def finish(self) -> Iterator[Row | Array]:
         for layer in (int(point.split(".")[1]) for point in self.points):
             mean = self.tally.sums["sum", layer] / self.tally.sums["images", layer]
+            mean[[head for head in range(len(mean)) if head not in self.heads]] = torch.nan
             yield Array("attention_by_offset", mean.cpu().numpy(), layer)
 
 
@@ -222,6 +245,7 @@ class PositionalScore(_HeadMetric):
 
     Args:
         layers: All by default.
+        heads: All by default.
 
     Example:
         ```python
@@ -230,7 +254,7 @@ class PositionalScore(_HeadMetric):
         ```
     """
 
-    def start(self, setup: Setup) -> Accumulator:
+    def _accumulator(self, setup: Setup) -> Accumulator:
         first, points = first_condition(self, setup), self._patterns(setup)
         causal = setup.model.cfg.causal
         return NoRows() if setup.condition == first else _Survival(points, first, causal)
@@ -241,11 +265,15 @@ class _Survival(Means):
         super().__init__(self._scores, points, {first: points})
         self.first, self.causal = first, causal
 
-    def _scores(self, seen: Seen) -> Scores:
-        if (permutation := seen.hook.run.permutation) is None:
-            return {"positional_score": seen.tensor.new_zeros(seen.tensor.shape[:2])}
-        self.tally.add("moved", (permutation != seen.hook.run.source(self.first).origins).sum())
-        here, there = (_among_patches(each).sqrt() for each in (seen, seen.under(self.first)))
+    def _scores(self, activation: Activation) -> Scores:
+        if (permutation := activation.hook.run.permutation) is None:
+            return {"positional_score": activation.tensor.new_zeros(activation.tensor.shape[:2])}
+        self.tally.add(
+            "moved", (permutation != activation.hook.run.source(self.first).origins).sum()
+        )
+        here, there = (
+            _among_patches(each).sqrt() for each in (activation, activation.under(self.first))
+        )
         for roots in (here, there):
             roots.diagonal(dim1=2, dim2=3).zero_()
         earlier = torch.arange(here.shape[-1], device=here.device)

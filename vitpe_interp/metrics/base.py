@@ -1,5 +1,6 @@
 """What a metric is: frozen settings that start one accumulator for each condition."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,17 +11,16 @@ import torch
 from jaxtyping import Shaped
 from torch import Tensor
 
+from vitpe_interp.config import Size
 from vitpe_interp.data.images import Images
-from vitpe_interp.errors import require_choice
 from vitpe_interp.hooks.names import Indices
 from vitpe_interp.hooks.value import Value
 from vitpe_interp.memory import require_memory
+from vitpe_interp.metrics.activation import N_GROUPS, Activation
 from vitpe_interp.metrics.intervals import Estimate, jackknife
-from vitpe_interp.metrics.seen import N_GROUPS, Seen
-from vitpe_interp.model.vit import HookedViT
 from vitpe_interp.precision import precise
-
-SITES = ("resid_pre", "resid_mid", "resid_post", "ln1_out", "attn_out", "mlp_out")
+from vitpe_interp.token_layout import TokenLayout
+from vitpe_interp.vit import HookedViT
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,12 @@ class Setup:
     """What a metric knows before the first batch.
 
     Attributes:
+        model: The model. `model.points.expand("z", layers)` gives the full names of points.
+        images: All the images.
         condition: The condition that this accumulator will see.
         conditions: The names of all of them. The first is the reference of paired metrics.
         seed: For anything random in the metric.
+        size: The size that `measure` was given, if any.
     """
 
     model: HookedViT
@@ -38,11 +41,27 @@ class Setup:
     condition: str
     conditions: tuple[str, ...]
     seed: int = 0
+    size: Size | None = None
+
+    @property
+    def layout(self) -> TokenLayout:
+        """Which token is which, unless the condition resizes the images."""
+        return self.model.cfg.layout_at(self.size)
 
 
 @dataclass(frozen=True)
 class Row:
-    """One number of the table. `measure` adds the condition, and the metric's variant and site."""
+    """One number of the table. `measure` adds the condition, and the metric's variant and site.
+
+    Attributes:
+        metric: Its name in the `metric` column.
+        estimate: Its value and interval.
+        n_images: How many images it rests on.
+        layer: The block, if it belongs to one.
+        head: The head, likewise.
+        chance: The value that is expected without the signal.
+        control: A value that was measured without the signal.
+    """
 
     metric: str
     estimate: Estimate
@@ -55,7 +74,13 @@ class Row:
 
 @dataclass(frozen=True)
 class Array:
-    """A result that is more than one number, such as a similarity matrix; see `Result.array`."""
+    """A result that is more than one number, such as a similarity matrix; see `Result.array`.
+
+    Attributes:
+        name: What `Result.array` finds it by.
+        values: Of any shape. They are stored in fp32.
+        layer: The block, if it belongs to one.
+    """
 
     name: str
     values: np.ndarray
@@ -76,20 +101,26 @@ class Tally:
 
     def add(self, key: Hashable, value: Tensor) -> None:
         """Add `value` to the sum called `key`."""
-        if key in self.sums:
-            self.sums[key] += value.to(self.sums[key].device)
-        else:
-            self.sums[key] = value.to(precise(value.device), copy=True)
+        value = precise(value)
+        if key not in self.sums:
+            self.start(key, value.shape, like=value)
+        self.sums[key] += value.to(self.sums[key].device)
 
-    def add_by_group(self, key: Hashable, values: Shaped[Tensor, "batch ..."], seen: Seen) -> None:
-        """Add each image's value to its jackknife group, and count the image."""
-        values = values.to(precise(values.device))
+    def start(self, key: Hashable, shape: Sequence[int], like: Tensor) -> None:
+        """Make the sum called `key`, as zeros of `shape`, if it fits in memory."""
+        what, advice = f"Summing {key}", "Ask for fewer layers, or use smaller images."
+        require_memory(like.element_size() * math.prod(shape), like.device, what, advice)
+        self.sums[key] = like.new_zeros(tuple(shape))
+
+    def add_by_group(
+        self, key: Hashable, values: Shaped[Tensor, "batch ..."], activation: Activation
+    ) -> None:
+        """Add `values`, one for each image of `activation`, so that `mean` can give an interval."""
+        values = precise(values)
         for name, each in ((key, values), ((key, "count"), values.new_ones(len(values)))):
             if name not in self.sums:
-                what, advice = f"Summing {key}", "Ask for fewer layers, or use smaller images."
-                require_memory(N_GROUPS * each[0].nbytes, each.device, what, advice)
-                self.sums[name] = each.new_zeros(N_GROUPS, *each.shape[1:])
-            self.sums[name].index_add_(0, seen.batch.groups, each)
+                self.start(name, (N_GROUPS, *each.shape[1:]), like=each)
+            self.sums[name].index_add_(0, activation.batch.groups.to(each.device), each)
 
     def by_group(self, key: Hashable) -> tuple[np.ndarray, np.ndarray]:
         """The counts and sums of `add_by_group`, ready for `jackknife`."""
@@ -122,8 +153,20 @@ class Accumulator(ABC):
     """One metric under one condition. Whatever it learns from images goes in `self.tally`.
 
     Args:
-        points: The full names of the points that it reads, or `OUTPUT`.
-        sources: The points that it reads under other conditions, through `Seen.under`.
+        points: The full names of the points that it reads, or `"output"` for the model's output.
+        sources: The points that it reads under other conditions, through `Activation.under`.
+
+    Example:
+        ```python
+        class Norms(vi.Accumulator):
+            def update(self, activation):
+                norms = activation.patches.norm(dim=-1).mean(-1)
+                self.tally.add_by_group(activation.hook.block, norms, activation)
+
+            def finish(self):
+                for layer in self.tally.grouped():
+                    yield vi.Row("norm", self.tally.mean(layer), self.tally.count(layer), layer)
+        ```
     """
 
     def __init__(
@@ -133,17 +176,17 @@ class Accumulator(ABC):
         self.tally = Tally()
 
     @final
-    def show(self, seen: Seen) -> None:
+    def show(self, activation: Activation) -> None:
         """`update`, in full precision, with a check that it left the activation alone."""
-        version = seen.tensor._version
-        with torch.autocast(seen.tensor.device.type, enabled=False):
-            self.update(seen)
-        if seen.tensor._version != version:
-            raise ValueError(f"A metric edited {seen.hook.name} in place. It must only read.")
+        version = activation.tensor._version
+        with torch.autocast(activation.tensor.device.type, enabled=False):
+            self.update(activation)
+        if activation.tensor._version != version:
+            raise ValueError(f"A metric edited {activation.hook.name} in place. It must only read.")
 
     @abstractmethod
-    def update(self, seen: Seen) -> None:
-        """Reduce one activation of one batch."""
+    def update(self, activation: Activation) -> None:
+        """Reduce one `activation` of one batch into `self.tally`. Points come in firing order."""
 
     def solve(self) -> None:  # noqa: B027
         """Called once, with the merged tally, between the validation and the test images."""
@@ -184,8 +227,8 @@ class SiteMetric(Metric):
     """A metric of the patch tokens at one site of each layer.
 
     Args:
-        site: `"resid_pre"`, `"resid_mid"`, `"resid_post"`, `"ln1_out"`, `"attn_out"` or
-            `"mlp_out"`. Layer 0 of `resid_pre` is the input of block 0.
+        site: Any point with a token axis, such as `"resid_post"`, `"ln1_out"`, `"z"` or
+            `"ln_final_out"`. Layer 0 of `resid_pre` is the input of block 0.
         layers: All by default.
     """
 
@@ -194,7 +237,8 @@ class SiteMetric(Metric):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice("site", self.site, SITES)
+        if not isinstance(self.site, str):
+            raise ValueError(f"site is a name such as 'resid_pre', not {self.site!r}.")
 
     @property
     def labels(self) -> tuple[str | None, str | None]:
@@ -202,4 +246,4 @@ class SiteMetric(Metric):
 
     def points(self, model: HookedViT) -> list[str]:
         """The full names of the site in the chosen layers."""
-        return model.names.expand(self.site, self.layers)
+        return model.points.sites(self.site, self.layers)

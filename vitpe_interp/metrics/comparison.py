@@ -10,6 +10,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vitpe_interp.errors import NotApplicableError, require_choice, require_positive
+from vitpe_interp.matmul import linear
+from vitpe_interp.memory import require_memory
+from vitpe_interp.metrics.activation import Activation
 from vitpe_interp.metrics.base import Accumulator, Array, Row, Setup, SiteMetric
 from vitpe_interp.metrics.intervals import Estimate
 from vitpe_interp.metrics.per_image import Scores
@@ -19,8 +22,6 @@ from vitpe_interp.metrics.reference import (
     NoRows,
     first_condition,
 )
-from vitpe_interp.metrics.seen import Seen
-from vitpe_interp.model.matmul import linear
 from vitpe_interp.precision import precise
 
 _Patches = Float[Tensor, "batch patch width"]
@@ -55,7 +56,7 @@ class CKA(SiteMetric):
     def start(self, setup: Setup) -> Accumulator:
         points = self.points(setup.model)
         if self.against_layer is not None:
-            return _AcrossLayers(points, setup.model.names.one((self.site, self.against_layer)))
+            return _AcrossLayers(points, setup.model.points.one((self.site, self.against_layer)))
         first = first_condition(self, setup)
         if setup.condition == first:
             return NoRows()
@@ -65,15 +66,19 @@ class CKA(SiteMetric):
 class _Alignment(Accumulator):
     """Sums of tokens and of their outer products, from which every covariance follows."""
 
-    def add(self, layer: int, here: _Patches, there: _Patches) -> None:
+    def add(self, layer: int | None, here: _Patches, there: _Patches) -> None:
         sides = {"x": here.flatten(0, 1), "y": there.flatten(0, 1)}
-        wide, n_tokens = precise(here.device), len(sides["x"])
-        means = {name: side.mean(0, dtype=wide) for name, side in sides.items()}
+        n_tokens, width = sides["x"].shape
+        require_memory(48 * width**2, here.device, f"CKA of {width} channels", "Change its site.")
+        means = {name: precise(side).mean(0) for name, side in sides.items()}
         # Centred, the products lose nothing that matters in fp32, which is several times faster.
-        centred = {name: (x - means[name].to(x)).T.contiguous() for name, x in sides.items()}
+        centred = {
+            name: (x - means[name].to(x.dtype).to(x.device)).T.contiguous()
+            for name, x in sides.items()
+        }
         sums = {name: n_tokens * mean for name, mean in means.items()}
         for a, b in ("xx", "yy", "xy"):
-            sums[a + b] = linear(centred[a], centred[b]).to(wide).addr_(sums[a], means[b])
+            sums[a + b] = precise(linear(centred[a], centred[b])).addr_(sums[a], means[b])
         sums |= {"tokens": torch.tensor(n_tokens), "images": torch.tensor(len(here))}
         for name, value in sums.items():
             self.tally.add((name, layer), value)
@@ -86,7 +91,7 @@ class _Alignment(Accumulator):
             value = float(size["xy"] ** 2 / (size["xx"] * size["yy"])) if varies else torch.nan
             yield Row("cka", Estimate(value).clip(0, 1), int(sums["images", layer]), layer)
 
-    def _covariance(self, pair: str, layer: int) -> Float[Tensor, "width width"]:
+    def _covariance(self, pair: str, layer: int | None) -> Float[Tensor, "width width"]:
         sums = self.tally.sums
         of_means = sums[pair[0], layer].outer(sums[pair[1], layer]) / sums["tokens", layer]
         return sums[pair, layer] - of_means
@@ -97,26 +102,29 @@ class _AcrossConditions(_Alignment):
         super().__init__(points, {first: points})
         self.first, self.by_origin = first, by_origin
 
-    def update(self, seen: Seen) -> None:
-        origins, there = seen.hook.run.source(self.first).origins, seen.under(self.first).patches
+    def update(self, activation: Activation) -> None:
+        origins, there = (
+            activation.hook.run.source(self.first).origins,
+            activation.under(self.first).patches,
+        )
         if self.by_origin:
-            slots = origins.argsort().gather(1, seen.hook.run.origins)
+            slots = origins.argsort().gather(1, activation.hook.run.origins)
             there = there.take_along_dim(slots[..., None], 1)
-        self.add(seen.hook.layer(), seen.patches, there)
+        self.add(activation.hook.block, activation.patches, there)
 
 
 class _AcrossLayers(_Alignment):
     def __init__(self, points: Sequence[str], against: str) -> None:
         super().__init__(list(dict.fromkeys([*points, against])))
         self.compared, self.against = points, against
-        self._batch: dict[str, Seen] = {}
+        self._batch: dict[str, Activation] = {}
 
-    def update(self, seen: Seen) -> None:
-        self._batch[seen.hook.name] = seen
+    def update(self, activation: Activation) -> None:
+        self._batch[activation.hook.name] = activation
         if len(self._batch) == len(self.points):
             for point in self.compared:
                 here = self._batch[point]
-                self.add(here.hook.layer(), here.patches, self._batch[self.against].patches)
+                self.add(here.hook.block, here.patches, self._batch[self.against].patches)
             self._batch.clear()
 
 
@@ -140,7 +148,10 @@ class NeighbourhoodPreservation(SiteMetric):
         require_positive(k=self.k)
 
     def start(self, setup: Setup) -> Accumulator:
-        return _Neighbours([_CONTENT, *self.points(setup.model)], self.k)
+        points = self.points(setup.model)
+        if points[0] in (_CONTENT, "hook_positions"):
+            raise NotApplicableError(f"{self!r} needs a site after {_CONTENT}, its reference.")
+        return _Neighbours([_CONTENT, *points], self.k)
 
 
 def _without_self(cosine: Float[Tensor, "batch patch patch"]) -> Float[Tensor, "batch patch patch"]:
@@ -155,21 +166,22 @@ class _Neighbours(MeansWithChance):
         super().__init__(self._scores, points)
         self.k = k
 
-    def update(self, seen: Seen) -> None:
-        if seen.hook.name != _CONTENT:
-            super().update(seen)
+    def update(self, activation: Activation) -> None:
+        if activation.hook.name != _CONTENT:
+            super().update(activation)
             return
-        if self.k >= (others := seen.tensor.shape[1] - 1):
+        if self.k >= (others := activation.tensor.shape[1] - 1):
             raise NotApplicableError(
                 f"A neighbourhood of k={self.k} holds all of a patch's {others} others. Lower k."
             )
-        content = F.normalize(seen.tensor.float(), dim=-1)
+        activation.require_room_for_pairs(n_bytes=24)
+        content = F.normalize(activation.tensor.float(), dim=-1)
         cosine = _without_self(content @ content.mT)
         self._near_in_content = cosine >= cosine.topk(self.k).values[..., -1:] - _TIE
 
-    def _scores(self, seen: Seen) -> Scores:
+    def _scores(self, activation: Activation) -> Scores:
         near, name = self._near_in_content.float(), "neighbourhood_overlap"
-        nearest_here = _without_self(seen.cosine).topk(self.k).indices
+        nearest_here = _without_self(activation.cosine).topk(self.k).indices
         return {
             name: near.gather(2, nearest_here).mean((1, 2)),
             name + CHANCE: near.sum(2).mean(1) / (near.shape[1] - 1),

@@ -8,10 +8,10 @@ from typing import final
 import numpy as np
 import torch
 
+from vitpe_interp.metrics.activation import Activation
 from vitpe_interp.metrics.base import Accumulator, Array, Row, Setup, SiteMetric
 from vitpe_interp.metrics.cores import on_all_cores
 from vitpe_interp.metrics.intervals import Estimate, jackknife
-from vitpe_interp.metrics.seen import Seen
 from vitpe_interp.precision import precise
 
 _ROUNDING = 1e-12  # a variance below this share of the mean square is fp32's rounding
@@ -30,7 +30,7 @@ class PositionalComponents(SiteMetric):
     Example:
         ```python
         result = vi.measure(model, images, vi.PositionalComponents(), {"p": vi.PermuteTokens()})
-        result.array("pos_component", layer=3)  # rows, columns, d_model
+        result.array("pos_component", layer=3)  # rows, columns, width
         ```
     """
 
@@ -39,18 +39,20 @@ class PositionalComponents(SiteMetric):
 
 
 class _Decomposition(Accumulator):
-    def update(self, seen: Seen) -> None:
-        patches = seen.patches.to(precise(seen.patches.device))
+    def update(self, activation: Activation) -> None:
+        patches = precise(activation.patches)
         squares = [patches.square().sum(-1).mean(-1), patches.mean(1).square().sum(-1)]
-        layer = seen.hook.layer()
-        self.tally.add_by_group(("tokens", layer), patches.unflatten(1, seen.grid), seen)
-        self.tally.add_by_group(("squares", layer), torch.stack(squares, 1), seen)
+        layer = activation.hook.block
+        self.tally.add_by_group(
+            ("tokens", layer), patches.unflatten(1, activation.grid), activation
+        )
+        self.tally.add_by_group(("squares", layer), torch.stack(squares, 1), activation)
 
     def finish(self) -> Iterator[Row | Array]:
         layers = [layer for name, layer in self.tally.grouped() if name == "tokens"]
         return chain.from_iterable(on_all_cores(self._findings, layers))
 
-    def _findings(self, layer: int) -> list[Row | Array]:
+    def _findings(self, layer: int | None) -> list[Row | Array]:
         counts, tokens = self.tally.by_group(("tokens", layer))
         squares = self.tally.by_group(("squares", layer))[1]
         n_images = int(counts.sum())

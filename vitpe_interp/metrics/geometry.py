@@ -1,4 +1,4 @@
-"""The shape of one image's cloud of patch tokens. The Gram matrix gives all of it."""
+"""The shape of one image's cloud of patch tokens."""
 
 from dataclasses import dataclass
 from typing import final
@@ -8,9 +8,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vitpe_interp.matmul import products
+from vitpe_interp.metrics.activation import Activation
 from vitpe_interp.metrics.cores import on_all_cores
 from vitpe_interp.metrics.per_image import PerImageMetric, Scores
-from vitpe_interp.metrics.seen import Seen
 from vitpe_interp.precision import precise
 
 
@@ -19,9 +20,12 @@ from vitpe_interp.precision import precise
 class EffectiveRank(PerImageMetric):
     """The participation ratio (Σσ²)² / Σσ⁴ of each image's uncentred patch tokens."""
 
-    def scores(self, seen: Seen) -> Scores:
-        trace = seen.gram.diagonal(dim1=1, dim2=2).sum(-1)
-        shares = seen.gram / trace[:, None, None]  # first, so that outliers cannot overflow
+    def scores(self, activation: Activation) -> Scores:
+        channels = activation.patches.mT  # their products have the same eigenvalues as the tokens'
+        is_tall = channels.shape[2] > 2 * channels.shape[1]
+        gram = products(channels, channels) if is_tall else activation.gram
+        trace = gram.diagonal(dim1=1, dim2=2).sum(-1)
+        shares = gram / trace[:, None, None]  # first, so that outliers cannot overflow
         return {"effective_rank": 1 / shares.square().sum((1, 2))}
 
 
@@ -38,9 +42,9 @@ def _eigenvalues(gram: Float[Tensor, "batch n n"]) -> Float[Tensor, "batch n"]:
 class EntropyRank(PerImageMetric):
     """exp of the entropy of σ/Σσ. Some papers call this effective rank; it is far larger."""
 
-    def scores(self, seen: Seen) -> Scores:
+    def scores(self, activation: Activation) -> Scores:
         # Small singular values count here, and squaring them in fp32 would bury them in rounding.
-        patches = seen.patches.to(precise(seen.patches.device))
+        patches = precise(activation.patches)
         short = patches if patches.shape[1] <= patches.shape[2] else patches.mT
         singular = _eigenvalues(short @ short.mT).clamp(min=1e-300).sqrt()
         shares = singular / singular.sum(-1, keepdim=True)
@@ -53,5 +57,7 @@ class EntropyRank(PerImageMetric):
 class MeanCosine(PerImageMetric):
     """The mean cosine between an image's patch tokens, each token with itself included."""
 
-    def scores(self, seen: Seen) -> Scores:
-        return {"mean_cosine": seen.cosine.mean((1, 2))}
+    def scores(self, activation: Activation) -> Scores:
+        norms = activation.patches.norm(dim=-1)  # a zero token has cosine 0 with everything
+        weights = norms.reciprocal().where(norms != 0, 0) / norms.shape[1]
+        return {"mean_cosine": (weights[:, None] @ activation.patches).square().sum((1, 2))}

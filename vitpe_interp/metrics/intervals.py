@@ -8,7 +8,13 @@ from scipy import special
 
 
 class Estimate(NamedTuple):
-    """A value and its interval: numbers, or arrays of one shape. NaN is missing."""
+    """A value and its interval: numbers, or arrays of one shape. NaN is missing.
+
+    Attributes:
+        value: The estimate.
+        low: The lower end of its 95% interval.
+        high: The upper end.
+    """
 
     value: Any
     low: Any = np.nan

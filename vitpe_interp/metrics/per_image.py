@@ -1,35 +1,41 @@
 """Metrics that are a mean over images: the simplest kind to write."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from jaxtyping import Float
 from torch import Tensor
 
+from vitpe_interp.metrics.activation import Activation
 from vitpe_interp.metrics.base import Accumulator, Array, Row, Setup, SiteMetric
 from vitpe_interp.metrics.intervals import Estimate
-from vitpe_interp.metrics.seen import Seen
 
 # For each name in the metric column: a value for each image, or for each image and head.
 Scores = Mapping[str, Float[Tensor, "batch ..."]]
 
 
 class Means(Accumulator):
-    """The mean over images of whatever `scores` gives, by layer and head."""
+    """The mean over images of whatever `scores` gives, by layer and head.
+
+    Attributes:
+        heads: Those that get rows; None for all.
+    """
+
+    heads: Collection[int] | None = None
 
     def __init__(
         self,
-        scores: Callable[[Seen], Scores],
+        scores: Callable[[Activation], Scores],
         points: Sequence[str],
         sources: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         super().__init__(points, sources)
         self.scores = scores
 
-    def update(self, seen: Seen) -> None:
-        for name, values in self.scores(seen).items():
-            self.tally.add_by_group((name, seen.hook.block), values, seen)
+    def update(self, activation: Activation) -> None:
+        for name, values in self.scores(activation).items():
+            self.tally.add_by_group((name, activation.hook.block), values, activation)
 
     def finish(self) -> Iterator[Row | Array]:
         for key in self.tally.grouped():
@@ -39,7 +45,8 @@ class Means(Accumulator):
                 yield Row(name, mean, n_images, layer)
             else:
                 for head, parts in enumerate(zip(*mean, strict=True)):
-                    yield Row(name, Estimate(*parts), n_images, layer, head)
+                    if self.heads is None or head in self.heads:
+                        yield Row(name, Estimate(*parts), n_images, layer, head)
 
 
 @dataclass(frozen=True)
@@ -49,25 +56,25 @@ class PerImageMetric(SiteMetric):
     Example:
         ```python
         class TokenNorm(vi.PerImageMetric):
-            def scores(self, seen):
-                return {"token_norm": seen.patches.norm(dim=-1).mean(-1)}
+            def scores(self, activation):
+                return {"token_norm": activation.patches.norm(dim=-1).mean(-1)}
 
         vi.measure(model, images, [TokenNorm(site="resid_post")])
         ```
     """
 
     @abstractmethod
-    def scores(self, seen: Seen) -> Scores:
-        """Each image's value, under the name that the table will give it."""
+    def scores(self, activation: Activation) -> Scores:
+        """Each image's value, as shape (batch,), under the name that the table will give it."""
 
     def start(self, setup: Setup) -> Accumulator:
-        def checked(seen: Seen) -> Scores:
-            scores = self.scores(seen)
+        def checked(activation: Activation) -> Scores:
+            scores = self.scores(activation)
             for name, values in scores.items():
-                if values.shape != seen.tensor.shape[:1]:
+                if values.shape != activation.tensor.shape[:1]:
                     raise ValueError(
                         f"{self!r} gave {name!r} the shape {tuple(values.shape)}. It must be one "
-                        f"number for each of the {len(seen.tensor)} images."
+                        f"number for each of the {len(activation.tensor)} images."
                     )
             return scores
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from vitpe_interp.errors import NotApplicableError
+from vitpe_interp.metrics.activation import Activation
 from vitpe_interp.metrics.base import Accumulator, Array, Metric, Row, Setup
 from vitpe_interp.metrics.per_image import Means
-from vitpe_interp.metrics.seen import Seen
 
 CHANCE = " by chance"
 
@@ -28,7 +28,7 @@ class NoRows(Accumulator):
     def __init__(self) -> None:
         super().__init__([])
 
-    def update(self, seen: Seen) -> None:
+    def update(self, activation: Activation) -> None:
         """It reads no point."""
 
     def finish(self) -> Iterator[Row | Array]:

@@ -11,10 +11,11 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from vitpe_interp.memory import require_memory
+from vitpe_interp.metrics.activation import Activation
 from vitpe_interp.metrics.base import Accumulator, Array, Row, Setup, SiteMetric
 from vitpe_interp.metrics.cores import on_all_cores
 from vitpe_interp.metrics.intervals import Estimate, jackknife
-from vitpe_interp.metrics.seen import Seen
 
 MIN_RELIABILITY = 0.6
 _ROUNDING = 1e-6  # cosines that differ by less than this have no order worth ranking
@@ -71,16 +72,21 @@ class SSDC(SiteMetric):
 
 
 class _Similarity(Accumulator):
-    def update(self, seen: Seen) -> None:
-        key, cosine = (seen.hook.layer(), seen.grid), seen.cosine
+    def update(self, activation: Activation) -> None:
+        key, (rows, columns) = (activation.hook.block, activation.grid), activation.grid
+        if key not in self.tally.sums:  # `finish` ranks the pairs of one layer on each core
+            n_bytes = 100 * min(len(self.points), torch.get_num_threads()) * (rows * columns) ** 2
+            what = f"SSDC on a {rows}×{columns} grid"
+            require_memory(n_bytes, torch.device("cpu"), what, "Use smaller images.")
+        cosine = activation.cosine
         above = _above_diagonal(cosine.shape[1], cosine.device).expand(len(cosine), -1)
-        self.tally.add_by_group(key, cosine.flatten(1).gather(1, above), seen)
+        self.tally.add_by_group(key, cosine.flatten(1).gather(1, above), activation)
         self.tally.add(("itself", key), cosine.diagonal(dim1=1, dim2=2).sum(0))
 
     def finish(self) -> Iterator[Row | Array]:
         return chain.from_iterable(on_all_cores(self._findings, self.tally.grouped()))
 
-    def _findings(self, key: tuple[int, tuple[int, int]]) -> list[Row | Array]:
+    def _findings(self, key: tuple[int | None, tuple[int, int]]) -> list[Row | Array]:
         (layer, grid), (counts, pairs) = key, self.tally.by_group(key)
         n_images = int(counts.sum())
         ssdc = _ssdc(counts, pairs, grid)

@@ -1,59 +1,79 @@
-"""Multi-head self-attention. Position enters through three calls, whatever the scheme."""
+"""Multi-head self-attention. Position enters as angles, a bias or values, whatever the scheme."""
 
-import einops
+from functools import partial
+
 import torch
 from fancy_einsum import einsum
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from vitpe_interp.config import HookedViTConfig
-from vitpe_interp.hooks.table import HookTable
-from vitpe_interp.model.layers import Linear
-from vitpe_interp.model.mixing import attend, mix, score, softmax
+from vitpe_interp.hooks.point import HookPoint
+from vitpe_interp.hooks.run import UNHOOKED, Run
+from vitpe_interp.model.kernels.attention import fused_attention, mix, score, softmax
+from vitpe_interp.model.linear import Linear
 from vitpe_interp.model.position.encoding import LayerPosition
-from vitpe_interp.model.position.scheme import Heads, Pairs
+from vitpe_interp.model.position.scheme import Heads, Pairs, Stream
 
 
 class Attention(nn.Module):
-    """Step by step only where this layer's scores or pattern is wanted."""
+    """From the normalised stream to the sum of the heads' outputs."""
 
     def __init__(self, cfg: HookedViTConfig) -> None:
         super().__init__()
         self.cfg = cfg
         self.qkv = Linear(cfg.d_model, 3 * cfg.d_model)
         self.out = Linear(cfg.d_model, cfg.d_model)
+        point = partial(HookPoint, head=cfg.n_heads, d_head=cfg.d_head, d_model=cfg.d_model)
+        vectors, pairs = "batch token head d_head", "batch head query key"
+        self.hook_q, self.hook_k, self.hook_v = point(vectors), point(vectors), point(vectors)
+        self.hook_rot_angles = point("batch token head pair", signal="angles", pair=cfg.d_head // 2)
+        self.hook_rot_q = point(vectors, signal="angles")
+        self.hook_rot_k = point(vectors, signal="angles")
+        self.hook_pos_bias = point(pairs, signal="bias")
+        self.hook_attn_scores, self.hook_pattern = point(pairs), point(pairs)
+        self.hook_pos_values = point(vectors, signal="values")
+        self.hook_z = point(vectors)
+        self.hook_result = point("batch token head d_model")
 
-    def forward(
-        self,
-        x: Float[Tensor, "batch token d_model"],
-        position: LayerPosition,
-        hooks: HookTable,
-        prefix_only: bool,
-    ) -> Float[Tensor, "batch _token head d_head"]:
-        """Each head's mix of values, `z`. With `prefix_only`, it may leave out the patches'."""
+    def forward(self, x: Stream, position: LayerPosition, run: Run = UNHOOKED) -> Stream:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.cfg.n_heads, -1)).unbind(2)
-        q, k, v = hooks("hook_q", q), hooks("hook_k", k), hooks("hook_v", v)
-        rot_q, rot_k = position.rotate(q, k, hooks)
-        bias = self._masked(position.bias(q, k, hooks), q)
-        rot_q, rot_k, v = rot_q.transpose(1, 2), rot_k.transpose(1, 2), v.transpose(1, 2)
+        q, k, v = self.hook_q(q, run), self.hook_k(k, run), self.hook_v(v, run)
+        rot_q, rot_k = q, k
+        if position.has("angles"):
+            rot_q, rot_k = position.rotate(q, k, self.hook_rot_angles(position.angles(), run))
+            rot_q, rot_k = self.hook_rot_q(rot_q, run), self.hook_rot_k(rot_k, run)
+        bias = self.hook_pos_bias(position.bias(q, k), run) if position.has("bias") else None
+        bias = self._masked(bias, q) if self.cfg.causal else bias
 
-        if not (hooks.wants("hook_attn_scores", "hook_pattern") or position.reads_pattern):
-            if prefix_only and not hooks.wants("hook_z"):
-                rot_q = rot_q[:, :, : self.cfg.n_prefix]
-                bias = None if bias is None else bias[:, :, : self.cfg.n_prefix]
-            return hooks("hook_z", attend(rot_q, rot_k, v, bias).transpose(1, 2))
+        z = self.hook_z(self._attend(rot_q, rot_k, v, bias, position, run), run)
+        out: Tensor = self.out(z.flatten(2))
+        if self.hook_result.is_hooked(run):  # `out` is their sum already, so add only the change
+            results = self.head_results(z)
+            out = out + (self.hook_result(results, run) - results).sum(2)
+        return out
 
-        scores = hooks("hook_attn_scores", score(rot_q, rot_k, bias))
-        spare = hooks.may_overwrite("hook_attn_scores", scores)
-        pattern = hooks("hook_pattern", softmax(scores, v.dtype, spare))
-        return hooks("hook_z", position.add_values(mix(pattern, v).transpose(1, 2), pattern, hooks))
+    def _attend(
+        self, q: Heads, k: Heads, v: Heads, bias: Pairs | None, position: LayerPosition, run: Run
+    ) -> Heads:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        is_hooked = self.hook_attn_scores.is_hooked(run) or self.hook_pattern.is_hooked(run)
+        if not (is_hooked or position.has("values")):
+            return fused_attention(q, k, v, bias).transpose(1, 2)
+        scores = self.hook_attn_scores(score(q, k, bias), run)
+        pattern = self.hook_pattern(softmax(scores, v.dtype), run)
+        z = mix(pattern, v).transpose(1, 2)
+        if position.has("values"):
+            z = z + self.hook_pos_values(position.values(pattern).to(z), run)
+        return z
 
-    def project(self, z: Heads, hooks: HookTable) -> Float[Tensor, "batch token d_model"]:
-        """The sum of the heads' outputs, and the bias."""
-        if not hooks.wants("hook_result"):
-            out: Tensor = self.out(z.flatten(2))
-            return out
-        return hooks("hook_result", self.head_results(z)).sum(2) + self.out.bias
+    def _masked(self, bias: Pairs | None, q: Heads) -> Pairs:
+        """Each patch reads itself and earlier patches. Prefix tokens read everything."""
+        key = torch.arange(q.shape[1], device=q.device)
+        query, n_prefix = key[:, None], self.cfg.n_prefix
+        hidden = (query >= n_prefix) & ((key > query) | (key < n_prefix))
+        bias = q.new_zeros(1, 1, *hidden.shape) if bias is None else bias
+        return bias.masked_fill(hidden, -torch.inf)
 
     def head_results(
         self, z: Float[Tensor, "*rows head d_head"]
@@ -63,32 +83,13 @@ class Attention(nn.Module):
         result: Tensor = einsum(pattern, z, self.W_O.to(z))
         return result
 
-    def _masked(self, bias: Pairs | None, q: Heads) -> Pairs | None:
-        if not self.cfg.causal:
-            return bias
-        key = torch.arange(q.shape[1], device=q.device)
-        query, n_prefix = key[:, None], self.cfg.n_prefix
-        hidden = (query >= n_prefix) & ((key > query) | (key < n_prefix))
-        bias = q.new_zeros(1, 1, *hidden.shape) if bias is None else bias
-        return bias.masked_fill(hidden, -torch.inf)
+    def _weight(self, which: int) -> Float[Tensor, "head d_model d_head"]:
+        return torch.unflatten(self.qkv.weight, 0, (3, self.cfg.n_heads, -1))[which].mT
 
-    def _projection(self, which: int) -> Float[Tensor, "head d_model d_head"]:
-        pattern = "(qkv head d_head) d_model -> qkv head d_model d_head"
-        return einops.rearrange(self.qkv.weight, pattern, qkv=3, head=self.cfg.n_heads)[which]
-
-    @property
-    def W_Q(self) -> Float[Tensor, "head d_model d_head"]:
-        return self._projection(0)
-
-    @property
-    def W_K(self) -> Float[Tensor, "head d_model d_head"]:
-        return self._projection(1)
-
-    @property
-    def W_V(self) -> Float[Tensor, "head d_model d_head"]:
-        return self._projection(2)
+    W_Q = property(lambda self: self._weight(0), doc="A view: (head, d_model, d_head).")
+    W_K = property(lambda self: self._weight(1), doc="A view: (head, d_model, d_head).")
+    W_V = property(lambda self: self._weight(2), doc="A view: (head, d_model, d_head).")
 
     @property
     def W_O(self) -> Float[Tensor, "head d_head d_model"]:
-        pattern = "d_model (head d_head) -> head d_head d_model"
-        return einops.rearrange(self.out.weight, pattern, head=self.cfg.n_heads)
+        return torch.unflatten(self.out.weight.T, 0, (self.cfg.n_heads, -1))

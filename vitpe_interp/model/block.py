@@ -1,49 +1,66 @@
 """One pre-norm Transformer block."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vitpe_interp.config import HookedViTConfig
-from vitpe_interp.hooks.table import HookTable
+from vitpe_interp.hooks.point import HookPoint
+from vitpe_interp.hooks.run import UNHOOKED, Run
 from vitpe_interp.model.attention import Attention
-from vitpe_interp.model.layers import MLP, LayerNorm
-from vitpe_interp.model.position.encoding import LayerPosition
+from vitpe_interp.model.mlp import MLP
+from vitpe_interp.model.norm import NORMS
+from vitpe_interp.model.position.encoding import LayerPosition, axis_gain_point
 from vitpe_interp.model.position.scheme import Stream
 
 
 class Block(nn.Module):
-    """From `resid_pre` to `resid_post`. The network fires those two points itself."""
+    """Attention and then an MLP, each added to the stream. Subclass it to change or watch either.
+
+    The network fires `hook_resid_pre` and `hook_resid_post` around `forward`, so they hold the
+    stream whatever a subclass does.
+
+    Args:
+        cfg: The model's config.
+    """
 
     def __init__(self, cfg: HookedViTConfig) -> None:
         super().__init__()
-        self.n_prefix = cfg.n_prefix
-        self.ln1, self.attn = LayerNorm(cfg), Attention(cfg)
-        self.ln2, self.mlp = LayerNorm(cfg), MLP(cfg)
+        stream = partial(HookPoint, "batch token d_model", d_model=cfg.d_model)
+        self.hook_resid_pre, self.axis_gain = stream(), axis_gain_point(cfg)
+        self.ln1, self.attn = NORMS[cfg.norm](cfg), Attention(cfg)
+        self.hook_attn_out, self.hook_resid_mid = stream(), stream()
+        self.ln2, self.mlp = NORMS[cfg.norm](cfg), MLP(cfg)
+        self.hook_mlp_out, self.hook_pos_out = stream(), stream(signal="stream")
+        self.hook_resid_post = stream()
         self.attn_gain = nn.Parameter(torch.ones(cfg.d_model)) if cfg.layer_scale else None
         self.mlp_gain = nn.Parameter(torch.ones(cfg.d_model)) if cfg.layer_scale else None
 
-    def forward(
-        self,
-        resid_pre: Stream,
-        position: LayerPosition,
-        hooks: HookTable,
-        dropout: float,
-        prefix_only: bool,
-    ) -> Tensor:
-        """With `prefix_only`, nothing reads the patches again, so they stop after attention."""
-        attn_hooks = hooks.within("attn")
-        z = self.attn(self.ln1(resid_pre, hooks.within("ln1")), position, attn_hooks, prefix_only)
-        if prefix_only:
-            z, resid_pre = z[:, : self.n_prefix], resid_pre[:, : self.n_prefix]
-        attn_out = _written(self.attn.project(z, attn_hooks), self.attn_gain, dropout)
-        resid_mid = hooks("hook_resid_mid", resid_pre + hooks("hook_attn_out", attn_out))
+    def forward(self, resid_pre: Stream, position: LayerPosition, run: Run = UNHOOKED) -> Stream:
+        """The stream after this block, as (batch, token, d_model).
 
-        mlp_out = self.mlp(self.ln2(resid_mid, hooks.within("ln2")), hooks.within("mlp"))
-        resid_post = resid_mid + hooks("hook_mlp_out", _written(mlp_out, self.mlp_gain, dropout))
-        return position.finish(resid_pre, resid_post, hooks)
+        Args:
+            resid_pre: The stream before it, of the same shape.
+            position: The signals of position in this layer.
+            run: The pass, which every hook point takes.
+        """
+        resid = self.add_mlp(self.add_attention(resid_pre, position, run), run)
+        if position.has("stream"):
+            resid = resid + self.hook_pos_out(position.stream(resid_pre, resid), run)
+        return resid
+
+    def add_attention(self, resid_pre: Stream, position: LayerPosition, run: Run) -> Stream:
+        """The first half of `forward`, which ends in `resid_mid`."""
+        out = _written(self.attn(self.ln1(resid_pre, run), position, run), self.attn_gain, run)
+        return self.hook_resid_mid(resid_pre + self.hook_attn_out(out, run), run)
+
+    def add_mlp(self, resid_mid: Stream, run: Run) -> Stream:
+        """The second half of `forward`, which takes each token by itself."""
+        out = _written(self.mlp(self.ln2(resid_mid, run), run), self.mlp_gain, run)
+        return resid_mid + self.hook_mlp_out(out, run)
 
 
-def _written(out: Stream, gain: Tensor | None, dropout: float) -> Stream:
-    out = out if gain is None else out * gain
-    return F.dropout(out, dropout) if dropout else out
+def _written(out: Stream, gain: Tensor | None, run: Run) -> Stream:
+    return F.dropout(out if gain is None else out * gain, run.dropout)

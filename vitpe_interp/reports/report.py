@@ -25,9 +25,9 @@ from vitpe_interp.metrics.geometry import EffectiveRank, MeanCosine
 from vitpe_interp.metrics.probes.probe import PositionProbe
 from vitpe_interp.metrics.ssdc import SSDC
 from vitpe_interp.model.call import resolve
-from vitpe_interp.model.vit import HookedViT
 from vitpe_interp.reports.page import report_page
 from vitpe_interp.reports.text import findings, headline_table
+from vitpe_interp.vit import HookedViT
 
 DEFAULT_MODEL = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 _PAGE = "report.html"

@@ -15,10 +15,10 @@ from vitpe_interp.analysis.measure import measure
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.data.images import Images
 from vitpe_interp.fingerprint import fingerprint, settings_of
-from vitpe_interp.model.vit import HookedViT
 from vitpe_interp.studies.study import RUNS_FOLDER, Measurement, Run
 from vitpe_interp.training.loop import count_classes, hardware, new_model, train
 from vitpe_interp.training.resume import scheme_code
+from vitpe_interp.vit import HookedViT
 
 _RECORD = "run.json"  # written last, so it marks a whole model
 

@@ -10,7 +10,7 @@ from vitpe_interp.config import HookedViTConfig, Preprocessing
 from vitpe_interp.data.named import NAMES
 from vitpe_interp.errors import require_choice, require_positive
 from vitpe_interp.hooks.intervention import Intervention
-from vitpe_interp.metrics.base import SITES, Metric
+from vitpe_interp.metrics.base import Metric
 from vitpe_interp.model.position.scheme import SCHEMES
 from vitpe_interp.storage import StrPath
 from vitpe_interp.studies.claims import Claim
@@ -132,8 +132,6 @@ def _study(name: str, table: Table, base: Path) -> Study:
     with within("[data]"):
         data = build(Data, file.data)
     data = replace(data, source=_located(data.source, base))
-    if file.beside is not None:
-        require_choice("site for beside", file.beside, SITES)
     # Checked alone first, so that a mistake is named where it stands.
     with within("[model]"):
         _config(file.model)

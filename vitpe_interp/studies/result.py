@@ -11,8 +11,8 @@ from vitpe_interp import storage
 from vitpe_interp.analysis import result as measured
 from vitpe_interp.analysis.result import Result
 from vitpe_interp.errors import require_choice
-from vitpe_interp.model.vit import HookedViT
 from vitpe_interp.studies.claims import verdict_table
+from vitpe_interp.vit import HookedViT
 
 COLUMNS = {"run": "str", "seed": "int64", "measurement": "str", **measured.COLUMNS}
 _KEYS = ["run", "measurement", "condition", "metric", "variant", "site", "layer", "head"]

@@ -23,7 +23,6 @@ from vitpe_interp.distributed import gather, is_main, world
 from vitpe_interp.fingerprint import fingerprint, settings_of
 from vitpe_interp.hooks.intervention import Interventions, flatten
 from vitpe_interp.model.call import resolve
-from vitpe_interp.model.vit import HookedViT
 from vitpe_interp.storage import StrPath, claim
 from vitpe_interp.training.augment import random_crop
 from vitpe_interp.training.feed import Feed
@@ -31,6 +30,7 @@ from vitpe_interp.training.gpu import accelerated
 from vitpe_interp.training.recipe import Recipe
 from vitpe_interp.training.resume import Checkpoint, scheme_code
 from vitpe_interp.training.step import MixedPrecision, Step
+from vitpe_interp.vit import HookedViT
 
 _COLUMNS = [
     "epoch",

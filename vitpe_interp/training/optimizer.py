@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vitpe_interp.model.vit import HookedViT
 from vitpe_interp.training.recipe import Recipe
+from vitpe_interp.vit import HookedViT
 
 # Muon's quintic iteration and its momentum (Jordan et al., 2024).
 _QUINTIC, _ITERATIONS, _MOMENTUM = (3.4445, -4.7750, 2.0315), 5, 0.95

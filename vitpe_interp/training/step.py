@@ -15,10 +15,10 @@ from vitpe_interp.data.preprocess import normalize
 from vitpe_interp.distributed import world
 from vitpe_interp.hooks.draws import Draws
 from vitpe_interp.hooks.intervention import Intervention
-from vitpe_interp.model.vit import HookedViT
 from vitpe_interp.training.augment import N_DRAWS, augment
 from vitpe_interp.training.optimizer import Optimizer
 from vitpe_interp.training.recipe import Recipe
+from vitpe_interp.vit import HookedViT
 
 # On the CPU a batch goes through in parts, with about this many of the MLP's hidden values for each
 # thread. Their activations stay in cache, where a whole batch's would come fresh from the system.

@@ -5,8 +5,8 @@ from typing import Any, Literal
 import numpy as np
 from matplotlib.axes import Axes
 
+from vitpe_interp.cache.logits import ActivationCache
 from vitpe_interp.errors import require_choice
-from vitpe_interp.model.cache import ActivationCache
 from vitpe_interp.viz.arrays import one_index
 from vitpe_interp.viz.heatmaps import add_colour_bar, label_cells, outline_cell
 from vitpe_interp.viz.style import one_axes, set_title

@@ -7,8 +7,8 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
+from vitpe_interp.cache.logits import ActivationCache
 from vitpe_interp.hooks.names import Indices, indices
-from vitpe_interp.model.cache import ActivationCache
 from vitpe_interp.viz.arrays import one_index
 from vitpe_interp.viz.viewer.patterns import Patterns
 from vitpe_interp.viz.viewer.view import AttentionView

@@ -8,9 +8,9 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from vitpe_interp.cache.entries import CacheEntries
 from vitpe_interp.errors import NotApplicableError, require_positive
-from vitpe_interp.model.activations import Activations
-from vitpe_interp.model.network import Network
+from vitpe_interp.model.hookable import Hookable
 from vitpe_interp.viz.arrays import array_of, as_array, spread
 from vitpe_interp.viz.heatmaps import (
     add_colour_bar,
@@ -111,14 +111,14 @@ def positional_spectrum(
 
 @torch.no_grad()
 def _table(source: Any) -> np.ndarray:
-    if not isinstance(source, Network | Activations):
+    if not isinstance(source, Hookable | CacheEntries):
         return as_array(source, *_AXES)
-    model = source.model if isinstance(source, Activations) else source
+    model = source.model if isinstance(source, CacheEntries) else source
     if not model.position.providers("embed"):
         raise NotApplicableError(
             f"A model with pos_encoding={model.cfg.pos_encoding!r} adds no table to its embedding."
         )
-    if isinstance(source, Activations):
+    if isinstance(source, CacheEntries):
         table = source.as_grid("pos_embed")
         return as_array(table[0] if source.has_batch_dim else table, *_AXES)
     return as_array(model.W_pos[model.cfg.n_prefix :].unflatten(0, model.cfg.stored_grid), *_AXES)

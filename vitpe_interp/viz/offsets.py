@@ -8,10 +8,9 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from vitpe_interp.cache.entries import CacheEntries
 from vitpe_interp.errors import NotApplicableError
-from vitpe_interp.model.activations import Activations
-from vitpe_interp.model.network import Network
-from vitpe_interp.model.position.encoding import Signal
+from vitpe_interp.model.hookable import Hookable
 from vitpe_interp.model.position.scheme import Positions, PositionScheme
 from vitpe_interp.viz.arrays import array_of, as_array, one_index
 from vitpe_interp.viz.heatmaps import small_maps
@@ -41,7 +40,7 @@ def attention_by_offset(
 
 
 @torch.no_grad()
-def bias_kernels(source: Network | Activations, layer: int = 0, *, ax: Any = None) -> Figure:
+def bias_kernels(source: Hookable | CacheEntries, layer: int = 0, *, ax: Any = None) -> Figure:
     """What position adds to each head's scores, averaged over the pairs of patches at an offset.
 
     Args:
@@ -52,7 +51,7 @@ def bias_kernels(source: Network | Activations, layer: int = 0, *, ax: Any = Non
     """
     schemes, at = _providers(source, "bias", layer, "adds no bias to its scores")
     n_patches = at.coordinates.shape[1]
-    if isinstance(source, Activations):
+    if isinstance(source, CacheEntries):
         bias = _whole(source, "pos_bias", at.layer).float().mean(0)[:, -n_patches:, -n_patches:]
     else:
         bias = torch.stack([_fixed_bias(scheme, at) for scheme in schemes]).sum(0)
@@ -60,7 +59,7 @@ def bias_kernels(source: Network | Activations, layer: int = 0, *, ax: Any = Non
 
 
 @torch.no_grad()
-def rotary_kernels(source: Network | Activations, layer: int = 0, *, ax: Any = None) -> Figure:
+def rotary_kernels(source: Hookable | CacheEntries, layer: int = 0, *, ax: Any = None) -> Figure:
     """The mean cosine of the angle between a rotated query and key, for each head and offset.
 
     It is the share of its score that a key equal to the query keeps at that offset, if every pair
@@ -73,7 +72,7 @@ def rotary_kernels(source: Network | Activations, layer: int = 0, *, ax: Any = N
     """
     schemes, at = _providers(source, "angles", layer, "does not rotate its queries and keys")
     n_patches = at.coordinates.shape[1]
-    if isinstance(source, Activations):
+    if isinstance(source, CacheEntries):
         angles = _whole(source, "rot_angles", at.layer)[:, -n_patches:].float()
     else:
         parts = (scheme.angles(at)[:, -n_patches:].float() for scheme in schemes)
@@ -84,22 +83,22 @@ def rotary_kernels(source: Network | Activations, layer: int = 0, *, ax: Any = N
 
 
 def _providers(
-    source: Network | Activations, signal: Signal, layer: int, lack: str
+    source: Hookable | CacheEntries, signal: str, layer: int, lack: str
 ) -> tuple[list[PositionScheme], Positions]:
-    if not isinstance(source, Network | Activations):
+    if not isinstance(source, Hookable | CacheEntries):
         raise TypeError(f"Expected a model or a cache, got {type(source).__name__}.")
-    model = source.model if isinstance(source, Activations) else source
+    model = source.model if isinstance(source, CacheEntries) else source
     layer = one_index("layer", layer, model.cfg.n_layers)
     if not (schemes := model.position.providers(signal, layer)):
         raise NotApplicableError(
             f"Layer {layer} of a model with pos_encoding={model.cfg.pos_encoding!r} {lack}."
         )
-    grid = source.grid if isinstance(source, Activations) else model.cfg.grid
+    grid = source.grid if isinstance(source, CacheEntries) else model.cfg.grid
     at = model.position.unmoved(grid, model.device)
     return schemes, Positions(at.coordinates, grid, at.gain, layer=layer)
 
 
-def _whole(cache: Activations, name: str, layer: int) -> Tensor:
+def _whole(cache: CacheEntries, name: str, layer: int) -> Tensor:
     if cache.tokens is not None:
         raise ValueError("This figure needs every token. Record the cache without pos_slice.")
     return cache.batched((name, layer))
@@ -107,7 +106,7 @@ def _whole(cache: Activations, name: str, layer: int) -> Tensor:
 
 def _fixed_bias(scheme: PositionScheme, at: Positions) -> _Pairs:
     cfg, n_patches = scheme.cfg, at.coordinates.shape[1]
-    shape = (2, 1, cfg.n_prefix + n_patches, cfg.n_heads, cfg.d_head)
+    shape = (2, 1, cfg.layout.on(at.grid).n_tokens, cfg.n_heads, cfg.d_head)
     content = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(at.gain)
     bias, swapped = scheme.bias(at, *content), scheme.bias(at, *content.flip(0))
     if not torch.equal(bias, swapped):
@@ -128,9 +127,10 @@ def _by_offset(pairs: _Pairs, grid: tuple[int, int]) -> np.ndarray:
 
 def _kernels(values: np.ndarray, layer: int | None, label: str, ax: Any) -> Figure:
     prefix = "Head" if layer is None else f"Layer {layer}, head"
+    heads = [head for head, kernel in enumerate(values) if not np.isnan(kernel).all()]
     return small_maps(
-        values,
-        [f"{prefix} {head}" for head in range(len(values))],
+        values[heads],
+        [f"{prefix} {head}" for head in heads],
         xlabel="Column offset",
         ylabel="Row offset",
         label=label,

@@ -9,7 +9,7 @@ import numpy as np
 from vitpe_interp.errors import require_choice
 from vitpe_interp.hooks.names import Indices, indices
 from vitpe_interp.interventions.region import Region, Where
-from vitpe_interp.model.vit import HookedViT
+from vitpe_interp.vit import HookedViT
 
 DEFAULT_POINTS = {
     "component": ("resid_pre", "attn_out", "mlp_out"),
@@ -19,7 +19,7 @@ DEFAULT_POINTS = {
 }
 
 
-class Part(NamedTuple):
+class Selection(NamedTuple):
     """Some of an activation, and the table's columns that say which."""
 
     labels: Mapping[str, Any]
@@ -33,7 +33,7 @@ class Cell(NamedTuple):
     layer: int
     point: str
     name: str
-    part: Part
+    part: Selection
 
 
 @dataclass
@@ -69,8 +69,8 @@ class Plan:
         }
 
     def _full_name(self, point: str, layer: int) -> str:
-        name = self.model.names.one((point, layer))
-        if self.over == "head" and "head" not in self.model.hook_dict[name].axes:
+        name = self.model.points.one((point, layer))
+        if self.over == "head" and "head" not in self.model.points[name].axes:
             raise ValueError(f"{point!r} has no heads. Try 'z', 'q', 'k', 'v' or 'pattern'.")
         return name
 
@@ -79,14 +79,16 @@ class Plan:
         parts = self._parts(grid)
         return [Cell(*key, name, part) for key, name in self.names.items() for part in parts]
 
-    def _parts(self, grid: tuple[int, int]) -> list[Part]:
+    def _parts(self, grid: tuple[int, int]) -> list[Selection]:
         if self.over == "head":
-            return [Part({"head": head}, head=head) for head in self._heads]
+            return [Selection({"head": head}, head=head) for head in self._heads]
         if self.over == "patch":
             return [
-                Part({"row": row, "column": column}, region=Region(row, column))
+                Selection({"row": row, "column": column}, region=Region(row, column))
                 for row, column in np.ndindex(grid)
             ]
         if self.regions is not None:
-            return [Part({"region": name}, region=where) for name, where in self.regions.items()]
-        return [Part({})]
+            return [
+                Selection({"region": name}, region=where) for name, where in self.regions.items()
+            ]
+        return [Selection({})]

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from vitpe_interp.analysis.measure import batch_info
+from vitpe_interp.config import Size
 from vitpe_interp.data.load import load_images
 from vitpe_interp.hooks.draws import content_ids
-from vitpe_interp.metrics.seen import N_GROUPS, BatchInfo, Stage
-from vitpe_interp.model.call import start_run
-from vitpe_interp.model.streaming import pixel_batches
-from vitpe_interp.model.vit import HookedViT
+from vitpe_interp.metrics.activation import N_GROUPS, BatchInfo, Stage
+from vitpe_interp.model.inputs import start_run
+from vitpe_interp.streaming import pixel_batches
+from vitpe_interp.vit import HookedViT
 
 
 class Inputs:
@@ -26,14 +27,17 @@ class Inputs:
             as in `measure` for images.
     """
 
-    def __init__(self, model: HookedViT, given: Any) -> None:
-        self.model = model
+    def __init__(self, model: HookedViT, given: Any, size: Size | None) -> None:
+        self.model, self.size = model, size
         self.pixels = given if isinstance(given, Tensor) and given.is_floating_point() else None
         if self.pixels is None:
-            self.images = load_images(given)
+            self.images, self.layout = load_images(given), model.cfg.layout_at(size)
             self.draw_ids = torch.arange(len(self.images), device=model.device)
         else:
-            self.draw_ids = content_ids(start_run(model, given).given)
+            if size is not None:
+                raise ValueError("size= is for images. These are pixels, which have their size.")
+            run = start_run(model, given, {})
+            self.draw_ids, self.layout = content_ids(run.given), run.layout
             noise = np.random.default_rng(0).integers(0, 256, (len(given), 8, 8, 3), np.uint8)
             self.images = replace(load_images(noise), description="a tensor of pixels")
 
@@ -41,13 +45,18 @@ class Inputs:
         return len(self.images)
 
     def batches(
-        self, order: np.ndarray, size: int, stage: Stage
+        self, order: np.ndarray, batch_size: int, stage: Stage
     ) -> Iterator[tuple[Tensor, BatchInfo]]:
         device = self.model.device
         if self.pixels is None:
-            for x, batch in pixel_batches(self.model, self.images, size, order):
+            for x, batch in pixel_batches(
+                self.model, self.images, batch_size, order, size=self.size
+            ):
                 yield x, batch_info(self.images, batch, stage, device)
         else:
-            for rows in torch.as_tensor(order).split(size):
+            for rows in torch.as_tensor(order).split(batch_size):
                 ids = rows.to(device)
-                yield self.pixels[rows], BatchInfo(ids, ids % N_GROUPS, None, stage)
+                yield (
+                    self.pixels[rows.to(self.pixels.device)],
+                    BatchInfo(ids, ids % N_GROUPS, None, stage),
+                )

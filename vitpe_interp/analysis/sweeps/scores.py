@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vitpe_interp.errors import NotApplicableError
+from vitpe_interp.metrics.activation import OUTPUT, Activation
 from vitpe_interp.metrics.base import Accumulator, Array, Metric, Row, Setup
 from vitpe_interp.metrics.intervals import Estimate
-from vitpe_interp.metrics.seen import OUTPUT, Seen
 from vitpe_interp.precision import widened
 
 SOURCE = "source"  # the name of the source run among conditions: the first, for paired metrics
@@ -37,11 +37,11 @@ class OutputMean(Accumulator):
         super().__init__([OUTPUT], {SOURCE: [OUTPUT]} if function is None else None)
         self.function, self.has_logits = function, has_logits
 
-    def total(self, seen: Seen) -> Float[Tensor, ""]:
+    def total(self, activation: Activation) -> Float[Tensor, ""]:
         """The score summed over this batch, with its gradient if it has one."""
-        out = widened(seen.tensor).clone()
+        out = widened(activation.tensor).clone()
         if self.function is None:
-            source = seen.under(SOURCE).tensor.to(out)
+            source = activation.under(SOURCE).tensor.to(out)
             if self.has_logits:
                 return out.gather(1, source.argmax(1, keepdim=True)).sum()
             return (out * F.normalize(source, dim=1)).sum()
@@ -53,12 +53,14 @@ class OutputMean(Accumulator):
             )
         values = values if values.is_floating_point() else values.float()
         if not values.isfinite().all():
-            raise ValueError(f"The score is not finite among images {seen.batch.ids.tolist()[:8]}.")
+            raise ValueError(
+                f"The score is not finite among images {activation.batch.ids.tolist()[:8]}."
+            )
         return values.expand(len(out)).sum()
 
-    def update(self, seen: Seen) -> None:
-        self.tally.add("total", self.total(seen).detach())
-        self.tally.add("images", torch.tensor(len(seen.tensor)))
+    def update(self, activation: Activation) -> None:
+        self.tally.add("total", self.total(activation).detach())
+        self.tally.add("images", torch.tensor(len(activation.tensor)))
 
     def finish(self) -> Iterator[Row | Array]:
         default = "source's top logit" if self.has_logits else "projection on source's features"

@@ -9,16 +9,16 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from vitpe_interp.metrics.activation import Activation
 from vitpe_interp.metrics.base import Accumulator, Array, Metric, Row, Setup
 from vitpe_interp.metrics.probes.readout import Readout
 from vitpe_interp.metrics.probes.scoring import add_scores, findings, unseen_rows
 from vitpe_interp.metrics.probes.task import Task
-from vitpe_interp.metrics.seen import Seen
 
 _WEIGHTS = "probe_weights."
 
 
-def stored_arrays(layer: int, readout: Readout, task: Task) -> Iterator[Array]:
+def stored_arrays(layer: int | None, readout: Readout, task: Task) -> Iterator[Array]:
     """One layer's probe, as `FittedProbe.from_arrays` reads it."""
     yield Array("probe_task", task.to_array(), layer)
     for name, tensor in readout.tensors().items():
@@ -43,7 +43,7 @@ class FittedProbe(Metric):
 
     site: str
     task: Task
-    readouts: Mapping[int, Readout] = field(repr=False)
+    readouts: Mapping[int | None, Readout] = field(repr=False)
     fitted_on: frozenset[tuple[int, ...]] = field(repr=False)
 
     @classmethod
@@ -51,12 +51,12 @@ class FittedProbe(Metric):
         cls, arrays: Mapping[tuple[int | None, str], np.ndarray], site: str, variant: str
     ) -> Self:
         """Rebuild it from the arrays of one `PositionProbe`, by layer and name."""
-        weights: dict[int, dict[str, Tensor]] = {}
+        weights: dict[int | None, dict[str, Tensor]] = {}
         for (layer, name), array in arrays.items():
-            if layer is not None and name.startswith(_WEIGHTS):
+            if name.startswith(_WEIGHTS):
                 weights.setdefault(layer, {})[name.removeprefix(_WEIGHTS)] = torch.tensor(array)
         readouts = {layer: Readout(**tensors) for layer, tensors in weights.items()}
-        task = Task.from_array(arrays[min(readouts), "probe_task"])
+        task = Task.from_array(arrays[next(iter(readouts)), "probe_task"])
         fitted_on = frozenset(map(tuple, arrays[None, "probe_images"].astype(int).tolist()))
         return cls(site, task, readouts, fitted_on, variant=variant)
 
@@ -65,8 +65,8 @@ class FittedProbe(Metric):
         return self.variant, self.site
 
     @property
-    def directions(self) -> Float[Tensor, "direction d_model"]:
-        """What it reads, in the stream's own coordinates.
+    def directions(self) -> Float[Tensor, "direction width"]:
+        """What it reads, in the site's own coordinates.
 
         For a linear probe, a vector for each axis of the target: its dot product with a change of a
         token is the change of the estimated coordinate. For an MLP, a vector for each hidden unit.
@@ -97,7 +97,7 @@ class FittedProbe(Metric):
         if len(self.readouts) > 1:
             raise ValueError(
                 f"This holds the probes of layers {list(self.readouts)}. "
-                f"Take one, as in result.probe(condition, {min(self.readouts)})."
+                f"Take one, as in result.probe(condition, {next(iter(self.readouts))})."
             )
         return next(iter(self.readouts.values()))
 
@@ -109,23 +109,27 @@ def _require_width(readout: Readout, width: int) -> None:
 
 class _Applying(Accumulator):
     def __init__(self, probe: FittedProbe, setup: Setup) -> None:
-        super().__init__(setup.model.names.expand(probe.site, list(probe.readouts)))
+        layers = None if None in probe.readouts else list(probe.readouts)
+        super().__init__(setup.model.points.sites(probe.site, layers))
         self.probe, self.setup = probe, setup
         self.readouts = {layer: r.to(setup.model.device) for layer, r in probe.readouts.items()}
-        _require_width(self.readouts[min(self.readouts)], setup.model.cfg.d_model)
+        width = setup.model.points[self.points[0]].width(setup.layout.on(probe.task.grid))
+        _require_width(next(iter(self.readouts.values())), width)
         # Of the present batch, which all layers share.
         self.unseen: Int[Tensor, " scored"]
         self.labels: Int[Tensor, "2 batch patch"]
 
-    def update(self, seen: Seen) -> None:
+    def update(self, activation: Activation) -> None:
         task = self.probe.task
-        if seen.grid != task.grid:
-            raise ValueError(f"The probe was fitted on grid {task.grid}, and this is {seen.grid}.")
-        if seen.hook.name == self.points[0]:
-            self.unseen = unseen_rows(self.setup.images, seen.batch.ids, self.probe.fitted_on)
-            self.labels = task.labels(seen.hook.run, self.setup.seed)
-        readouts = [self.readouts[seen.hook.layer()]] * 2
-        add_scores(self.tally, seen, task, readouts, self.labels, self.unseen)
+        if activation.grid != task.grid:
+            raise ValueError(
+                f"The probe was fitted on grid {task.grid}, and this is {activation.grid}."
+            )
+        if activation.hook.name == self.points[0]:
+            self.unseen = unseen_rows(self.setup.images, activation.batch.ids, self.probe.fitted_on)
+            self.labels = task.labels(activation.hook.run, self.setup.seed)
+        readouts = [self.readouts[activation.hook.block]] * 2
+        add_scores(self.tally, activation, task, readouts, self.labels, self.unseen)
 
     def finish(self) -> Iterator[Row | Array]:
         for layer in self.readouts:

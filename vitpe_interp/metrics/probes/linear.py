@@ -7,11 +7,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from vitpe_interp.matmul import linear
+from vitpe_interp.metrics.activation import Activation
 from vitpe_interp.metrics.base import Tally
 from vitpe_interp.metrics.probes.readout import Readout
 from vitpe_interp.metrics.probes.task import Task, inverse_deviation
-from vitpe_interp.metrics.seen import Seen
-from vitpe_interp.model.matmul import linear
 from vitpe_interp.precision import precise
 
 # Both are added to the diagonal of a covariance of standardised tokens.
@@ -21,16 +21,18 @@ SHRINKAGE = 1e-3
 _WORTH_FP32 = 2**22  # multiplications in one image's XᵀX
 
 
-def add_sums(tally: Tally, seen: Seen, task: Task, labels: Int[Tensor, "2 batch patch"]) -> None:
+def add_sums(
+    tally: Tally, activation: Activation, task: Task, labels: Int[Tensor, "2 batch patch"]
+) -> None:
     """Add a batch to its stage's XᵀX, and to the sum of each class under both labellings."""
-    key = (seen.batch.stage, seen.hook.layer())
-    wide = seen.patches.to(precise(seen.patches.device), memory_format=torch.contiguous_format)
+    key = (activation.batch.stage, activation.hook.block)
+    wide = precise(activation.patches)
     tokens, width = wide.flatten(0, 1), wide.shape[-1]
     if (key, "products") not in tally.sums:
-        tally.sums[key, "products"] = wide.new_zeros(width, width)
-        tally.sums[key, "classes"] = wide.new_zeros(2, task.n_classes, width)
+        tally.start((key, "products"), (width, width), like=wide)
+        tally.start((key, "classes"), (2, task.n_classes, width), like=wide)
     tally.add((key, "tokens"), wide.new_full((), len(tokens)))
-    for sums, label in zip(tally.sums[key, "classes"], labels, strict=True):
+    for sums, label in zip(tally.sums[key, "classes"], labels.to(wide.device), strict=True):
         sums.index_add_(0, label.flatten(), tokens)
 
     products = tally.sums[key, "products"]
@@ -40,7 +42,7 @@ def add_sums(tally: Tally, seen: Seen, task: Task, labels: Int[Tensor, "2 batch 
     # fp32 is several times faster, and the solve magnifies its rounding. One centred image at a
     # time, that rounding is small and the same at every batch size.
     means, widened = wide.mean(1), torch.empty_like(products)
-    for patches, mean in zip(seen.patches, means.float(), strict=True):
+    for patches, mean in zip(activation.patches.cpu(), means.float(), strict=True):
         channels = (patches.float() - mean).T.contiguous()
         products += widened.copy_(linear(channels, channels))
     products.addmm_(means.T, means, alpha=wide.shape[1])
@@ -69,7 +71,7 @@ class _Moments:
         return _Moments(second * scale.outer(scale), (self.class_means - centre) * scale)
 
 
-def fit_linear(tally: Tally, layer: int, task: Task) -> list[Readout]:
+def fit_linear(tally: Tally, layer: int | None, task: Task) -> list[Readout]:
     """The probe and its control, from what `add_sums` gathered."""
     fit, validation = (_Moments.of(tally, (stage, layer)) for stage in ("fit", "validation"))
     centre = fit.mean

@@ -7,11 +7,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional as F
 
+from vitpe_interp.matmul import linear
+from vitpe_interp.metrics.activation import Activation
 from vitpe_interp.metrics.base import Tally
 from vitpe_interp.metrics.probes.readout import Readout
 from vitpe_interp.metrics.probes.task import Task, inverse_deviation
-from vitpe_interp.metrics.seen import Seen
-from vitpe_interp.model.matmul import linear
 from vitpe_interp.precision import precise
 
 LEARNING_RATE = 2e-3
@@ -24,23 +24,32 @@ MAX_VALIDATION_TOKENS = 4096
 
 
 def keep_tokens(
-    tally: Tally, seen: Seen, labels: Int[Tensor, "2 batch patch"], per_image: float, seed: int
+    tally: Tally,
+    activation: Activation,
+    labels: Int[Tensor, "2 batch patch"],
+    per_image: float,
+    seed: int,
 ) -> None:
     """Keep a random `per_image` tokens of each image, a number that may be fractional.
 
     An image's id alone fixes its share and its draw, so batch size and rank play no part.
     """
-    ids, n_patches = seen.batch.ids.cpu(), labels.shape[-1]
+    ids, n_patches = activation.batch.ids.cpu(), labels.shape[-1]
     quota = ((ids.double() + 1) * per_image).floor() - (ids.double() * per_image).floor()
-    draws = seen.hook.run.draws.integers(seed, "probe sample", n_patches).cpu()
+    draws = activation.hook.run.draws.integers(seed, "probe sample", n_patches).cpu()
     chosen = draws.argsort(stable=True) < quota[:, None]
-    key = (seen.batch.stage, seen.hook.layer())
-    for name, values in (("tokens", seen.patches.float()), ("labels", labels.permute(1, 2, 0))):
+    key = (activation.batch.stage, activation.hook.block)
+    for name, values in (
+        ("tokens", activation.patches.float()),
+        ("labels", labels.permute(1, 2, 0)),
+    ):
         tally.kept.setdefault((key, name), []).append(values[chosen.to(values.device)].cpu())
     tally.kept.setdefault((key, "ids"), []).append(ids[:, None].expand_as(chosen)[chosen])
 
 
-def _sample(tally: Tally, stage: str, layer: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _sample(
+    tally: Tally, stage: str, layer: int | None, device: torch.device
+) -> tuple[Tensor, Tensor]:
     """The kept tokens and their two labels, in order of image and slot."""
     tokens, labels, ids = (
         torch.cat(tally.kept.pop(((stage, layer), name))) for name in ("tokens", "labels", "ids")
@@ -51,14 +60,16 @@ def _sample(tally: Tally, stage: str, layer: int, device: torch.device) -> tuple
     return tokens[order].to(device), labels[order].to(device)
 
 
-def fit_mlp(tally: Tally, layer: int, task: Task, seed: int, device: torch.device) -> list[Readout]:
+def fit_mlp(
+    tally: Tally, layer: int | None, task: Task, seed: int, device: torch.device
+) -> list[Readout]:
     """The probe and its control, from what `keep_tokens` kept."""
     tokens, labels = _sample(tally, "fit", layer, device)
     held, held_labels = _sample(tally, "validation", layer, device)
     generator = torch.Generator().manual_seed(seed)
     few = torch.randperm(len(held), generator=generator)[:MAX_VALIDATION_TOKENS].to(device)
-    variance, mean = torch.var_mean(tokens.to(precise(device)), 0, correction=0)
-    centre, scale = mean.float(), inverse_deviation(mean, variance).float()
+    variance, mean = torch.var_mean(precise(tokens), 0, correction=0)
+    centre, scale = (x.float().to(device) for x in (mean, inverse_deviation(mean, variance)))
     tokens, held = tokens.sub_(centre).mul_(scale), (held[few] - centre) * scale
     readouts = []
     for label, held_label in zip(labels.T, held_labels[few].T, strict=True):

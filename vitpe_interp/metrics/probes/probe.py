@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vitpe_interp.errors import NotApplicableError, require_choice
 from vitpe_interp.memory import require_memory
+from vitpe_interp.metrics.activation import Activation
 from vitpe_interp.metrics.base import Accumulator, Array, Row, Setup, SiteMetric, Tally
 from vitpe_interp.metrics.probes.fitted import stored_arrays
 from vitpe_interp.metrics.probes.linear import add_sums, fit_linear
@@ -17,7 +18,6 @@ from vitpe_interp.metrics.probes.mlp import fit_mlp, keep_tokens
 from vitpe_interp.metrics.probes.readout import Readout
 from vitpe_interp.metrics.probes.scoring import add_scores, findings, image_marks, unseen_rows
 from vitpe_interp.metrics.probes.task import AXES, SUBJECTS, Task
-from vitpe_interp.metrics.seen import Seen
 
 
 @final
@@ -73,46 +73,47 @@ class _Probing(Accumulator):
     def __init__(self, probe: PositionProbe, setup: Setup) -> None:
         super().__init__(probe.points(setup.model))
         self.probe, self.setup = probe, setup
-        self.layers = [setup.model.hook_dict[point].layer() for point in self.points]
-        bytes_per_token = 4 * setup.model.cfg.d_model * len(self.points)
+        self.layers = [setup.model.points[point].block for point in self.points]
+        self.width = setup.model.points[self.points[0]].width(setup.layout)
+        bytes_per_token = 4 * self.width * len(self.points)
         self.tokens_per_image = 1e6 * probe.budget_mb / bytes_per_token / len(setup.images)
         self._require_memory(bytes_per_token)
         # The batch's task and labels, which all layers share, and what `solve` finds.
         self.task: Task
         self.labels: Tensor
-        self.readouts: dict[int, list[Readout]] = {}
+        self.readouts: dict[int | None, list[Readout]] = {}
         self.unseen: Tensor
         self.marks: set[tuple[int, ...]] = set()
 
     def _require_memory(self, bytes_per_token: int) -> None:
         model, n_conditions = self.setup.model, len(self.setup.conditions)
-        n_patches = model.cfg.grid[0] * model.cfg.grid[1]
+        n_patches = self.setup.layout.n_patches
         if self.probe.kind == "linear":
-            n_tokens, device = 4 * (model.cfg.d_model + 2 * n_patches), model.device
+            n_tokens, device = 4 * (self.width + 2 * n_patches), model.device
             advice = "Ask for fewer layers or conditions."
         else:
             n_tokens = int(min(self.tokens_per_image, n_patches) * len(self.setup.images))
             device, advice = torch.device("cpu"), "Lower its budget_mb."
         require_memory(n_tokens * bytes_per_token * n_conditions, device, repr(self.probe), advice)
 
-    def update(self, seen: Seen) -> None:
-        stage, seed = seen.batch.stage, self.setup.seed
-        if seen.hook.name == self.points[0]:
-            self.task = Task(self.probe.target, self.probe.of, seen.grid)
-            self.labels = self.task.labels(seen.hook.run, seed)
-            self.tally.kept["grid"] = [torch.tensor(seen.grid)]
+    def update(self, activation: Activation) -> None:
+        stage, seed = activation.batch.stage, self.setup.seed
+        if activation.hook.name == self.points[0]:
+            self.task = Task(self.probe.target, self.probe.of, activation.grid)
+            self.labels = self.task.labels(activation.hook.run, seed)
+            self.tally.kept["grid"] = [torch.tensor(activation.grid)]
             if stage == "test":  # a copy of a fitting image would be scored from memory
-                self.unseen = unseen_rows(self.setup.images, seen.batch.ids, self.marks)
+                self.unseen = unseen_rows(self.setup.images, activation.batch.ids, self.marks)
             else:
-                marks = image_marks(self.setup.images, seen.batch.ids)
+                marks = image_marks(self.setup.images, activation.batch.ids)
                 self.tally.kept.setdefault(stage, []).append(marks)
         if stage == "test":
-            readouts = self.readouts[seen.hook.layer()]
-            add_scores(self.tally, seen, self.task, readouts, self.labels, self.unseen)
+            readouts = self.readouts[activation.hook.block]
+            add_scores(self.tally, activation, self.task, readouts, self.labels, self.unseen)
         elif self.probe.kind == "linear":
-            add_sums(self.tally, seen, self.task, self.labels)
+            add_sums(self.tally, activation, self.task, self.labels)
         else:
-            keep_tokens(self.tally, seen, self.labels, self.tokens_per_image, seed)
+            keep_tokens(self.tally, activation, self.labels, self.tokens_per_image, seed)
 
     def solve(self) -> None:
         tally, self.tally = self.tally, Tally()
@@ -123,11 +124,11 @@ class _Probing(Accumulator):
         )
         rows, columns = tally.kept["grid"][0].tolist()  # this rank may have had no image
         self.task = Task(self.probe.target, self.probe.of, (rows, columns))
+        seed, device = self.setup.seed, self.setup.model.device
         for layer in self.layers:
             if self.probe.kind == "linear":
-                self.readouts[layer] = fit_linear(tally, layer, self.task)
+                self.readouts[layer] = [r.to(device) for r in fit_linear(tally, layer, self.task)]
             else:
-                seed, device = self.setup.seed, self.setup.model.device
                 self.readouts[layer] = fit_mlp(tally, layer, self.task, seed, device)
 
     def finish(self) -> Iterator[Row | Array]:

@@ -6,8 +6,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from vitpe_interp.matmul import linear
 from vitpe_interp.metrics.probes.task import Task
-from vitpe_interp.model.matmul import linear
 
 
 @dataclass(frozen=True, eq=False)

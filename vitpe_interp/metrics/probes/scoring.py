@@ -11,11 +11,11 @@ from torch import Tensor
 
 from vitpe_interp.data.images import Images
 from vitpe_interp.errors import NotApplicableError
+from vitpe_interp.metrics.activation import Activation, BatchInfo
 from vitpe_interp.metrics.base import Array, Row, Tally
 from vitpe_interp.metrics.intervals import Estimate
 from vitpe_interp.metrics.probes.readout import Readout
 from vitpe_interp.metrics.probes.task import Task
-from vitpe_interp.metrics.seen import BatchInfo, Seen
 
 
 def image_marks(images: Images, ids: Int[Tensor, " batch"]) -> Int[Tensor, "batch 3"]:
@@ -35,7 +35,7 @@ def unseen_rows(
 
 def add_scores(
     tally: Tally,
-    seen: Seen,
+    activation: Activation,
     task: Task,
     readouts: Sequence[Readout],
     labels: Int[Tensor, "2 batch patch"],
@@ -48,8 +48,13 @@ def add_scores(
     """
     if not len(rows):
         return
-    layer = seen.hook.layer()
-    patches, cells, ids = seen.patches[rows], task.cells(seen.hook.run)[rows], seen.batch.ids[rows]
+    layer = activation.hook.block
+    patches, cells, ids = (
+        activation.patches[rows],
+        task.cells(activation.hook.run)[rows],
+        activation.batch.ids[rows],
+    )
+    activation.require_room_for_pairs(n_bytes=8 * task.n_classes // activation.layout.n_patches)
     answers = [readout(patches, task) for readout in readouts]
     guesses, estimates = (torch.stack(parts) for parts in zip(*answers, strict=True))
     coordinates = task.coordinates(patches.device)
@@ -57,7 +62,10 @@ def add_scores(
     distance = (guessed - true).abs().sum(-1).float()
     explained = 1 - (estimates - true).square().sum(-1) / task.variance
     scores = torch.stack([explained, (distance == 0).float(), distance], -1).mean(2)
-    scored = replace(seen, batch=BatchInfo(ids, seen.batch.groups[rows], None, seen.batch.stage))
+    scored = replace(
+        activation,
+        batch=BatchInfo(ids, activation.batch.groups[rows], None, activation.batch.stage),
+    )
     tally.add_by_group(("scores", layer), scores.transpose(0, 1), scored)
 
     by_cell = distance.new_zeros(cells.shape[1]).index_add_(0, cells.ravel(), distance[0].ravel())
@@ -77,7 +85,7 @@ def add_scores(
         tally.kept["example", layer] = [example.cpu()]
 
 
-def findings(tally: Tally, layer: int, task: Task) -> Iterator[Row | Array]:
+def findings(tally: Tally, layer: int | None, task: Task) -> Iterator[Row | Array]:
     """The rows and the arrays for plots, from what `add_scores` gathered."""
     if not tally.sums:
         raise NotApplicableError(

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from vitpe_interp.config import HookedViTConfig
-from vitpe_interp.model.matmul import products
+from vitpe_interp.matmul import products
 from vitpe_interp.model.position.scheme import Heads, Pairs, Positions, PositionScheme
 from vitpe_interp.model.position.tables import new_table
 
@@ -41,13 +41,13 @@ class Relative(PositionScheme, name="relative"):
         n_prefix, members, entries = self.cfg.n_prefix, [], []
         entry = torch.arange(self.key_table.shape[2], device=at.coordinates.device)
         cells = at.whole(at.coordinates - at.coordinates[:, :1])
-        for axis, told in enumerate(cells.unbind(-1)):
+        for axis, along in enumerate(cells.unbind(-1)):
             if at.moved:
-                distinct = [image.unique() for image in told]
-                lines = pad_sequence(distinct, batch_first=True, padding_value=int(told.min()) - 1)
+                distinct = [image.unique() for image in along]
+                lines = pad_sequence(distinct, batch_first=True, padding_value=int(along.min()) - 1)
             else:
-                lines = torch.arange(at.grid[axis], device=told.device)[None]
-            offsets = lines[:, None] - told[..., None]
+                lines = torch.arange(at.grid[axis], device=along.device)[None]
+            offsets = lines[:, None] - along[..., None]
             member = F.pad((offsets == 0).float(), (1, 0, n_prefix, 0))
             member[:, :n_prefix, 0].fill_(1)
             index = offsets.clamp(-self.reach, self.reach) + self.reach + 1

@@ -1,4 +1,4 @@
-"""The base of all position schemes, and what they are told."""
+"""The base of all position schemes, and the positions that they read."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -16,6 +16,7 @@ Table = Float[Tensor, "_batch _token d_model"]
 Angles = Float[Tensor, "_batch _token _head pair"]
 Pairs = Float[Tensor, "_batch _head _query _key"]
 
+SIGNALS = ("embed", "angles", "bias", "values", "stream")
 SCHEMES: dict[str, type["PositionScheme"]] = {}
 
 
@@ -109,7 +110,13 @@ class PositionScheme(nn.Module):
 
     def __init__(self, cfg: HookedViTConfig) -> None:
         super().__init__()
-        self.cfg = cfg
+        self.cfg, own = cfg, type(self)
+        self.defined = tuple(s for s in SIGNALS if getattr(own, s) != getattr(PositionScheme, s))
+
+    def forward(self, signal: str, at: Positions, *inputs: Tensor) -> Tensor:
+        """One of the five signals. The model asks through this, so that PyTorch's hooks fire."""
+        out: Tensor = getattr(self, signal)(at, *inputs)
+        return out
 
     def acts_in(self, layer: int) -> bool:
         """Whether its signals inside blocks are present in this one."""

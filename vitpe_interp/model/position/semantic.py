@@ -8,7 +8,7 @@ from torch import Tensor
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.model.position.scheme import Heads, Pairs, Positions, PositionScheme
 from vitpe_interp.model.position.tables import new_table
-from vitpe_interp.precision import precise
+from vitpe_interp.precision import precise_device
 
 # A line is a column for the row axis, and a row for the column axis.
 _LINES = ("b head col row", "b head row col")
@@ -65,7 +65,7 @@ class Semantic(PositionScheme, name="semantic"):
 
 
 def _distances(z: Float[Tensor, "batch head patch j"]) -> Float[Tensor, "batch head patch patch"]:
-    if z.shape[2] <= _MOST_SUBTRACTED or precise(z.device) != torch.float64:
+    if z.shape[2] <= _MOST_SUBTRACTED or precise_device(z.device) != z.device:
         return torch.cdist(z, z, compute_mode="donot_use_mm_for_euclid_dist")
     # |a|² + |b|² − 2a·b as one product, which is exact enough only in double precision.
     z = z.double()

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from vitpe_interp.model.activations import Activations
+from vitpe_interp.cache.entries import CacheEntries
 from vitpe_interp.viz.arrays import one_index
 
 
@@ -16,12 +16,12 @@ from vitpe_interp.viz.arrays import one_index
 class Patterns:
     """The attention patterns of row `image` of `cache`."""
 
-    cache: Activations
+    cache: CacheEntries
     image: int
 
     @classmethod
     def of(cls, cache: object, image: object) -> "Patterns":
-        if not isinstance(cache, Activations):
+        if not isinstance(cache, CacheEntries):
             raise ValueError(
                 f"Expected an ActivationCache, not a {type(cache).__name__}. "
                 "It is the second result of model.run_with_cache."
@@ -39,7 +39,7 @@ class Patterns:
 
     @property
     def n_tokens(self) -> int:
-        return self.cache.n_prefix + len(self.origins)
+        return self.cache.layout.n_tokens
 
     @property
     def origins(self) -> Int[Tensor, " patch"]:
@@ -48,9 +48,7 @@ class Patterns:
 
     @property
     def prefix_names(self) -> list[str]:
-        cfg = self.cache.model.cfg
-        registers = [f"register {i}" for i in range(cfg.n_registers)]
-        return ["class"] * cfg.class_token + ["distillation"] * cfg.distillation_token + registers
+        return self.cache.layout.prefix_names
 
     @property
     def layers(self) -> list[int]:
@@ -67,7 +65,7 @@ class Patterns:
         """An index, or a patch's (row, column). None is the class token, or else the centre."""
         rows, columns = self.cache.grid
         if given is None:
-            given = 0 if self.cache.model.cfg.class_token else (rows // 2, columns // 2)
+            given = 0 if self.cache.layout.class_token else (rows // 2, columns // 2)
         if not (isinstance(given, tuple) and len(given) == 2):
             return one_index("token", given, self.n_tokens)
         row, column = one_index("row", given[0], rows), one_index("column", given[1], columns)

@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 import torch
 
+from vitpe_interp.cache.entries import CacheEntries
+from vitpe_interp.cache.logits import ActivationCache
 from vitpe_interp.errors import require_choice
 from vitpe_interp.hooks.names import Indices, indices
-from vitpe_interp.model.activations import Activations
-from vitpe_interp.model.cache import ActivationCache
 from vitpe_interp.viz.arrays import one_index
 from vitpe_interp.viz.viewer.packing import BYTES_PER_WEIGHT, STEPS_PER_OCTAVE, TOP_LEVEL, pack
 from vitpe_interp.viz.viewer.patterns import Patterns
@@ -98,7 +98,7 @@ def show_attention(
 
 
 def _conditions(cache: Any, image: int) -> dict[str, Patterns]:
-    if isinstance(cache, Activations) or not isinstance(cache, Mapping):
+    if isinstance(cache, CacheEntries) or not isinstance(cache, Mapping):
         cache = {"": cache}
     conditions = {str(name): Patterns.of(each, image) for name, each in cache.items()}
     counts = {name: patterns.n_images for name, patterns in conditions.items()}

@@ -1,30 +1,32 @@
-"""`HookedViT`: the ways of loading, running and hooking the network."""
+"""`HookedViT`: the ways of loading, running and hooking a Vision Transformer."""
 
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, Self, Unpack, final
+from typing import Any, Literal, Self, Unpack
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from vitpe_interp.cache.logits import ActivationCache
+from vitpe_interp.cache.recorder import Device, PosSlice, Recorder, kept_tokens
+from vitpe_interp.config import Size
 from vitpe_interp.distributed import local_device
 from vitpe_interp.errors import require_choice
-from vitpe_interp.hooks.intervention import Interventions, flatten
+from vitpe_interp.hooks.intervention import Composed, Interventions, flatten
 from vitpe_interp.hooks.names import Filter
 from vitpe_interp.hooks.point import HookFn
 from vitpe_interp.hooks.scopes import Scope, pairs
-from vitpe_interp.model.cache import ActivationCache
-from vitpe_interp.model.call import Call, CallOptions, HookList, resolve, start_run
-from vitpe_interp.model.layers import Linear
-from vitpe_interp.model.network import Network, Pixels
-from vitpe_interp.model.recorder import Device, PosSlice, Recorder, kept_tokens
+from vitpe_interp.model.call import Call, CallOptions, HookList, resolve
+from vitpe_interp.model.hookable import Hookable
+from vitpe_interp.model.inputs import start_run
+from vitpe_interp.model.linear import Linear
+from vitpe_interp.model.network import Pixels
 from vitpe_interp.storage import StrPath
 
 
-@final
-class HookedViT(Network):
+class HookedViT(Hookable):
     """A Vision Transformer with a name for every activation.
 
     Example:
@@ -37,6 +39,7 @@ class HookedViT(Network):
     Args:
         cfg: The architecture.
         weights: A state dict. Without one, weights are drawn from torch's global generator.
+        block: The class of its blocks: `Block`, or a subclass of your own.
     """
 
     @classmethod
@@ -88,23 +91,57 @@ class HookedViT(Network):
         model.compile_blocks = on_gpu
         return model
 
-    def preprocess(self, images: Any) -> Pixels:
-        """This checkpoint's own resize, crop and normalisation of anything `load_images` takes."""
+    def preprocess(self, images: Any, size: Size | None = None) -> Pixels:
+        """This checkpoint's own resize, crop and normalisation.
+
+        Args:
+            images: Anything that `load_images` takes.
+            size: Keep the whole picture, stretched to this (height, width) or square, with no crop.
+
+        Returns:
+            Normalised pixels on the model's device, as (batch, 3, height, width).
+        """
         from vitpe_interp.data.preprocess import preprocess
 
-        return preprocess(images, self.cfg.transform).to(self.device)
+        return preprocess(images, self.cfg.transform_to(size)).to(self.device)
 
     def forward(self, x: Any, **options: Unpack[CallOptions]) -> Tensor:
-        """Class logits for normalised pixels, or pooled features if the model has no head.
+        """Run the model. Only this call applies dropout in training mode; no analysis does.
 
-        Any height and width that the patch size divides works. Only this call applies dropout in
-        training mode; no analysis does. See `CallOptions` for the keywords.
+        Args:
+            x: Normalised pixels, as (batch, 3, height, width) of any size that the patch divides.
+            options: See `CallOptions`.
+
+        Returns:
+            Logits as (batch, class), or pooled features if the model has no head. With
+            `stop_at_layer`, the stream as (batch, token, d_model).
         """
         dropout = self.cfg.dropout if self.training else 0.0
         if torch.compiler.is_compiling() and not (options or self.scopes.added or self.scopes.open):
-            return self.propagate(start_run(self, x), dropout=dropout)
+            run = start_run(self, x, {})
+            run.dropout = dropout
+            return self.propagate(run)
         hooked = torch.compiler.disable(_call) if torch.compiler.is_compiling() else _call
         return hooked(self, x, options, dropout)
+
+    def patch_features(
+        self, x: Any, **options: Unpack[CallOptions]
+    ) -> Float[Tensor, "batch rows columns d_model"]:
+        """The patch tokens after the final norm; or after the last block, if pooling comes first.
+
+        Args:
+            x: Normalised pixels, as (batch, 3, height, width).
+            options: See `CallOptions`.
+
+        Returns:
+            Shape (batch, rows, columns, d_model).
+        """
+        call, found = Call(self, x, options), []
+        has_norm = self.ln_final is not None and not self.cfg.pool_before_norm
+        point = call.points.one("ln_final.hook_out" if has_norm else ("resid_post", -1))
+        call.read({point: lambda stream, hook: found.append(stream)})
+        features: Tensor = found.pop()[:, call.run.layout.patches].unflatten(1, call.run.grid)
+        return features.contiguous()
 
     def run_with_hooks(
         self,
@@ -121,6 +158,9 @@ class HookedViT(Network):
                 `fn(tensor, hook)`, which may edit the tensor in place or return a new one.
             bwd_hooks: The same for gradients. They fire when you call `backward` on the output.
             options: See `CallOptions`.
+
+        Returns:
+            What `model(x)` returns.
         """
         bwd_hooks = tuple(bwd_hooks)
         if bwd_hooks and not torch.is_grad_enabled():
@@ -153,11 +193,14 @@ class HookedViT(Network):
                 logit; with a function, of the sum of what it makes of the output.
             fwd_hooks: As in `run_with_hooks`. The cache sees their edits.
             options: See `CallOptions`.
+
+        Returns:
+            What `model(x)` returns, and the cache. `cache.axes(name)` tells an entry's shape.
         """
         call = Call(self, x, options, fwd_hooks)
         if incl_bwd and torch.is_inference_mode_enabled():
             raise ValueError("incl_bwd needs gradients, which torch.inference_mode rules out.")
-        if incl_bwd is True and (self.head is None or call.stop is not None):
+        if incl_bwd is True and (self.head is None or call.run.stop is not None):
             raise ValueError("This call has no logits. Pass a function of its output as incl_bwd.")
         names = call.select(_all_but_results if names_filter is None else names_filter)
         recorder = Recorder(call, names, pos_slice, device, gradients=bool(incl_bwd))
@@ -166,25 +209,30 @@ class HookedViT(Network):
             if incl_bwd:
                 score = incl_bwd(out) if callable(incl_bwd) else out.max(-1).values
                 recorder.record_gradients(score.sum())
-        grid, origins = call.run.grid, call.run.origins.to(device, copy=True)
-        edited = frozenset(name for name, chain in call.chains.items() if chain.edits)
-        cache = ActivationCache(recorder.tensors, self, grid, origins, edited)
+        layout, origins = call.run.layout, call.run.origins.to(device, copy=True)
+        edited = frozenset(edit.name for edit in call.edits)
+        cache = ActivationCache(recorder.tensors, self, call.points, layout, origins, edited)
         if pos_slice is not None:
-            cache.tokens = kept_tokens(pos_slice, self.cfg.n_prefix + grid[0] * grid[1])
+            cache.tokens = kept_tokens(pos_slice, layout.n_tokens)
         return out.detach(), cache.remove_batch_dim() if remove_batch_dim else cache
 
     @contextmanager
     def hooks(self, fwd_hooks: HookList = (), bwd_hooks: HookList = ()) -> Iterator[Self]:
-        """Apply hooks to every call that this thread makes inside the `with` block."""
+        """Apply hooks to every call that this thread makes inside the `with` block.
+
+        Args:
+            fwd_hooks: As in `run_with_hooks`.
+            bwd_hooks: Likewise.
+        """
         with self.scopes.enter(self._scope(fwd_hooks, bwd_hooks)):
             yield self
 
     @contextmanager
     def intervene(self, *interventions: Interventions) -> Iterator[Self]:
-        """Apply interventions to every call that this thread makes inside the `with` block."""
-        scope = Scope(flatten(interventions))
-        resolve(self, scope.interventions)
-        with self.scopes.enter(scope):
+        """Apply `interventions` to every call that this thread makes inside the `with` block."""
+        parts = flatten(interventions)
+        resolve(self, parts)
+        with self.scopes.enter(Scope(parts, points=Composed(parts).points(self))):
             yield self
 
     def add_hook(
@@ -194,7 +242,14 @@ class HookedViT(Network):
         dir: Literal["fwd", "bwd"] = "fwd",
         is_permanent: bool = False,
     ) -> None:
-        """Apply a hook to every call, in any thread, until `reset_hooks`."""
+        """Apply a hook to every call, in any thread, until `reset_hooks`.
+
+        Args:
+            name: A name, a list of them, or a function of the name.
+            hook: `fn(tensor, hook)`, as in `run_with_hooks`.
+            dir: `"bwd"` for a hook on the gradient.
+            is_permanent: Keep it until `reset_hooks(including_permanent=True)`.
+        """
         require_choice("direction", dir, ("fwd", "bwd"))
         pair = [(name, hook)]
         lists = (pair, []) if dir == "fwd" else ([], pair)
@@ -210,7 +265,7 @@ class HookedViT(Network):
     def _scope(self, fwd_hooks: HookList, bwd_hooks: HookList, is_permanent: bool = False) -> Scope:
         scope = Scope((), pairs(fwd_hooks), pairs(bwd_hooks), is_permanent)
         for names_filter, _ in scope.fwd_hooks + scope.bwd_hooks:
-            self.names.select(names_filter)  # a mistake shows now, not at the next call
+            self.points.select(names_filter)  # a mistake shows now, not at the next call
         return scope
 
     def __repr__(self) -> str:
@@ -224,8 +279,10 @@ class HookedViT(Network):
         )
 
 
-def _call(model: Network, x: Any, options: CallOptions, dropout: float) -> Tensor:
-    return Call(model, x, options).execute(dropout)
+def _call(model: Hookable, x: Any, options: CallOptions, dropout: float) -> Tensor:
+    call = Call(model, x, options)
+    call.run.dropout = dropout
+    return call.execute()
 
 
 def _all_but_results(name: str) -> bool:

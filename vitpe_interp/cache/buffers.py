@@ -22,15 +22,6 @@ _SMALLEST = 2**21  # bytes; one huge page
 _idle: defaultdict[int, list[mmap.mmap]] = defaultdict(list)  # by size
 
 
-def keep_freed_memory() -> None:
-    """Let a pass reuse its temporaries, and not get each one fresh from the system.
-
-    glibc keeps freed memory up to twice the largest block that it has seen freed, counting blocks
-    up to 32 MB. So show it one. The block is never touched, and other allocators do not mind.
-    """
-    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
-
-
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """`torch.empty`, from an earlier cache's memory where there is some."""
     n_bytes = math.prod(shape) * dtype.itemsize

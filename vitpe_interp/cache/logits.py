@@ -1,17 +1,19 @@
 """The activation cache, and what its contents mean for the logits."""
 
+from types import NoneType
 from typing import Any, final
 
 import torch
 from fancy_einsum import einsum
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
+from vitpe_interp.cache.recorder import PosSlice
+from vitpe_interp.cache.stacks import Stacks, sliced, sums_to
 from vitpe_interp.errors import NotApplicableError, require_choice
 from vitpe_interp.memory import require_memory
-from vitpe_interp.model.layers import Linear
-from vitpe_interp.model.recorder import PosSlice
-from vitpe_interp.model.stacks import Stacks, sliced, sums_to
+from vitpe_interp.model.linear import Linear
+from vitpe_interp.model.pooling import Pool
 from vitpe_interp.precision import widened
 
 
@@ -55,10 +57,14 @@ class ActivationCache(Stacks):
                 to no component. The rows of a whole decomposition then sum to the logit.
         """
         head, classes = self._head(), self._classes(tokens)
+        self._require_linear_readout()
         weight, bias = widened(head.weight[classes]), widened(head.bias[classes])
         if incorrect_tokens is not None:
             others = self._classes(incorrect_tokens)
             weight, bias = weight - head.weight[others], bias - head.bias[others]
+        if (projection := self.model.projection) is not None:
+            bias = bias + weight @ widened(projection.bias)
+            weight = weight @ widened(projection.weight)
         weight = weight.unflatten(-1, (-1, self.model.cfg.d_model))  # by pooled vector
         if (norm := self.model.ln_final) is not None:
             self._require_plain_final_norm()
@@ -90,14 +96,14 @@ class ActivationCache(Stacks):
             per_patch: Read each patch as if every token were that patch, which gives (depth,
                 batch, rows, columns, class).
         """
-        model, head = self.model, self._head()
+        model, _ = self.model, self._head()
         if self.tokens is not None:
             raise ValueError("The logit lens needs every token. Cache them without pos_slice.")
         chosen = None if classes is None else self._classes(classes).flatten()
         stack, labels = self.accumulated_resid(return_labels=True)
         streams = stack if self.has_batch_dim else stack[:, None]
         if per_patch and chosen is None:
-            n_bytes = streams[..., 0].numel() * head.bias.nbytes * 2
+            n_bytes = streams[..., 0].numel() * model.cfg.n_classes * 8
             require_memory(n_bytes, stack.device, "This logit lens", "Pass classes=.")
         depths = []
         for stream in streams:
@@ -112,11 +118,10 @@ class ActivationCache(Stacks):
     def _patch_logits(
         self, stream: Float[Tensor, "batch token d_model"]
     ) -> Float[Tensor, "batch rows columns n_classes"]:
-        head, norm = self._head(), self.model.ln_final
-        patches = stream[:, self.n_prefix :].unflatten(1, self.grid)
-        patches = patches if norm is None else norm(patches)
-        logits: Tensor = head(patches.tile(head.weight.shape[1] // patches.shape[-1]))
-        return logits
+        """The readout of each patch, as a stream whose prefix and only patch are all that patch."""
+        alone = stream[:, self.layout.patches].flatten(0, 1)[:, None]
+        logits = self.model.unembed(alone.expand(-1, self.n_prefix + 1, -1))
+        return logits.reshape(len(stream), *self.grid, -1)
 
     def _head(self) -> Linear:
         if self.model.head is None:
@@ -150,8 +155,7 @@ class ActivationCache(Stacks):
 
     def _pooling_shares(self, pos_slice: PosSlice) -> Float[Tensor, "*token vector"]:
         """The weight of each token of a stack in each of the vectors that the head reads."""
-        n_tokens = self.n_prefix + self.grid[0] * self.grid[1]
-        every = self.model.pool(torch.eye(n_tokens)[..., None])
+        every = self.model.pool(torch.eye(self.layout.n_tokens)[..., None])
         shares = sliced(every[self._kept()], 0, pos_slice)
         if not shares.any() or (pos_slice is None and not shares.sum().isclose(every.sum())):
             raise ValueError(
@@ -160,17 +164,25 @@ class ActivationCache(Stacks):
             )
         return shares
 
+    def _require_linear_readout(self) -> None:
+        for name, kind in (("pool", Pool), ("projection", Linear), ("head", Linear)):
+            if type(part := getattr(self.model, name)) not in (kind, nn.Linear, NoneType):
+                raise NotApplicableError(
+                    f"Attribution needs a readout that is known to be linear, and model.{name} is "
+                    f"a {type(part).__name__}. logit_lens and patching_sweep take any readout."
+                )
+
     def _require_plain_final_norm(self) -> None:
         """An edit after the scale would change the logits and leave the attributions alone."""
         norm, out = self.model.ln_final, self.tensors.get("ln_final.hook_out")
-        stream = self.tensors.get(self.model.names.one(("resid_post", -1)))
+        stream = self.tensors.get(self.points.one(("resid_post", -1)))
         if norm is None or out is None or stream is None:
             return
         if self.model.cfg.pool_before_norm:
             if self.tokens is not None:
                 return
             stream = self.model.pool(stream)[..., None, :]
-        normalized = widened(stream) / self["ln_final.hook_scale"]
-        gain, bias = norm.weight.to(normalized), norm.bias.to(normalized)
-        if not sums_to(out, [normalized * gain, -normalized.mean(-1, keepdim=True) * gain, bias]):
+        scaled = widened(stream) / self["ln_final.hook_scale"]
+        gain, bias = norm.weight.to(scaled), norm.bias.to(scaled)
+        if not sums_to(out, [scaled * gain, (norm.centre(scaled) - scaled) * gain, bias]):
             raise ValueError("ln_final was edited in this run, so the stream does not explain it.")

@@ -6,11 +6,13 @@ import torch
 
 from vitpe_interp import distributed
 from vitpe_interp.analysis.condition import Condition
+from vitpe_interp.config import Size
 from vitpe_interp.data.images import Images
 from vitpe_interp.fingerprint import fingerprint
 from vitpe_interp.hooks.intervention import Composed
 from vitpe_interp.metrics.base import Metric, Tally
-from vitpe_interp.model.vit import HookedViT
+from vitpe_interp.precision import precise_device
+from vitpe_interp.vit import HookedViT
 
 
 def require_agreement(
@@ -19,6 +21,7 @@ def require_agreement(
     metrics: Sequence[Metric],
     conditions: Mapping[str, Composed],
     seed: int,
+    size: Size | None,
 ) -> None:
     """Processes that were given different work must not average it."""
     if distributed.world()[1] == 1:
@@ -30,6 +33,7 @@ def require_agreement(
         "conditions": fingerprint(list(conditions.items())),
         "open interventions": fingerprint([s.interventions for s in model.scopes.active()]),
         "seeds": seed,
+        "sizes": model.cfg.layout_at(size).grid if size else None,
     }
     for theirs in distributed.gather(mine):
         if differing := [what for what in mine if mine[what] != theirs[what]]:
@@ -49,7 +53,7 @@ def merge_tallies(runs: Sequence[Condition]) -> None:
             merged = Tally()
             for tally in distributed.gather(accumulator.tally.to("cpu")):
                 merged.merge(tally)
-            accumulator.tally = merged.to(condition.model.device)
+            accumulator.tally = merged.to(precise_device(condition.model.device))
 
 
 def solve_together(runs: Sequence[Condition]) -> None:

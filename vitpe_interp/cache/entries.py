@@ -9,8 +9,9 @@ from jaxtyping import Int
 from torch import Tensor
 
 from vitpe_interp.errors import require_choice
-from vitpe_interp.hooks.names import Key
-from vitpe_interp.model.network import Network
+from vitpe_interp.hooks.names import Key, Points
+from vitpe_interp.model.hookable import Hookable
+from vitpe_interp.token_layout import TokenLayout
 
 
 class MissingActivation(KeyError):
@@ -21,13 +22,14 @@ class MissingActivation(KeyError):
 
 
 @dataclass(eq=False, repr=False)
-class Activations(Mapping[Any, Tensor]):
+class CacheEntries(Mapping[Any, Tensor]):
     """The mapping at the base of `ActivationCache`.
 
     Attributes:
         tensors: The activations by full name. Gradients have `_grad` after the name.
         model: The model that ran.
-        grid: (rows, columns) of patches in that run.
+        points: The hook points of that run.
+        layout: Which token was which in that run.
         permutation: The cell that each slot's content came from: the identity, unless permuted.
         edited: The points at which a hook or intervention ran, cached or not.
         tokens: The tokens that `pos_slice` kept, or None for all of them.
@@ -35,8 +37,9 @@ class Activations(Mapping[Any, Tensor]):
     """
 
     tensors: dict[str, Tensor]
-    model: Network
-    grid: tuple[int, int]
+    model: Hookable
+    points: Points
+    layout: TokenLayout
     permutation: Int[Tensor, "*batch patch"]
     edited: frozenset[str] = frozenset()
     tokens: Int[Tensor, " kept"] | None = None
@@ -46,9 +49,14 @@ class Activations(Mapping[Any, Tensor]):
     __hash__ = object.__hash__
 
     @property
+    def grid(self) -> tuple[int, int]:
+        """(rows, columns) of patches."""
+        return self.layout.grid
+
+    @property
     def n_prefix(self) -> int:
         """How many tokens come before the patches."""
-        return self.model.cfg.n_prefix
+        return self.layout.n_prefix
 
     def name_of(self, key: Key) -> str:
         """The full name of a cached entry: `("q", -1)` may be `blocks.11.attn.hook_q`."""
@@ -58,7 +66,7 @@ class Activations(Mapping[Any, Tensor]):
         suffix = "_grad" if isinstance(name, str) and name.endswith("_grad") else ""
         point = name.removesuffix(suffix) if isinstance(name, str) else name
         try:
-            full = self.model.names.one((point, *rest) if rest else point) + suffix
+            full = self.points.one((point, *rest) if rest else point) + suffix
         except ValueError as error:
             raise MissingActivation(str(error)) from None
         if full not in self.tensors:
@@ -77,7 +85,7 @@ class Activations(Mapping[Any, Tensor]):
 
     def axes(self, key: Key) -> tuple[str, ...]:
         """What each axis of an entry counts, such as `("batch", "head", "query", "key")`."""
-        axes = self.model.hook_dict[self.name_of(key).removesuffix("_grad")].axes
+        axes = self.points[self.name_of(key).removesuffix("_grad")].axes
         return axes if self.has_batch_dim else axes[1:]
 
     def batched(self, key: Key) -> Tensor:
@@ -107,9 +115,8 @@ class Activations(Mapping[Any, Tensor]):
         for kind in reversed(kinds) if axis is None else [axis]:
             if self.tokens is not None and kind != "key":
                 raise ValueError(f"pos_slice cut the {kind} axis of {name}, so it is no grid.")
-            index, first = axes.index(kind), 0 if kind == "patch" else self.n_prefix
-            patches = tensor.narrow(index, first, self.grid[0] * self.grid[1])
-            tensor = patches.unflatten(index, self.grid)
+            index, n_patches = axes.index(kind), self.layout.n_patches
+            tensor = tensor.narrow(index, -n_patches, n_patches).unflatten(index, self.grid)
         return tensor
 
     def to(self, device: str | torch.device) -> Self:

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable
 from numbers import Integral
+from operator import attrgetter
 from typing import Any, Literal
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vitpe_interp.cache.entries import CacheEntries
+from vitpe_interp.cache.recorder import PosSlice, kept_tokens
 from vitpe_interp.errors import require_choice
-from vitpe_interp.model.activations import Activations
-from vitpe_interp.model.recorder import PosSlice, kept_tokens
 from vitpe_interp.precision import widened
 
 _Parts = dict[str, Tensor]  # by label; each has the shape of the stream
@@ -35,7 +36,7 @@ def sums_to(total: Tensor, parts: Iterable[Tensor]) -> bool:
     return bool((error <= rounding * sum(term.norm(dim=-1) for term in terms)).all())
 
 
-class Stacks(Activations):
+class Stacks(CacheEntries):
     """The part of `ActivationCache` that takes the stream apart.
 
     In every method, `layer` names the stream that enters that block, and None or -1 the stream
@@ -130,7 +131,7 @@ class Stacks(Activations):
         end, parts = self._end(layer), _Parts()
         for block in range(end):
             *heads, bias = self._heads_and_bias(block, pos_slice)
-            written = self.model.names.one(("attn_out", block))
+            written = self.points.one(("attn_out", block))
             if written in self.tensors and not incl_remainder:
                 total = sliced(self[written], -2, pos_slice).to(self["z", block].dtype)
                 _require_sum(total, [*heads, bias], written)
@@ -162,10 +163,10 @@ class Stacks(Activations):
         pos_slice: PosSlice = None,
         batch_slice: PosSlice = None,
     ) -> Float[Tensor, "..."]:
-        """Centre each component, and divide by the scale that the LayerNorm at `layer` had.
+        """Centre each component as the norm at `layer` does, and divide by the scale that it had.
 
-        The parts of a stream then sum to that LayerNorm's `hook_normalized`, before gain and bias.
-        A model with no final LayerNorm leaves the stack as it is.
+        The parts of a stream then sum to that norm's `hook_normalized`, before gain and bias.
+        A model with no final norm leaves the stack as it is.
 
         Args:
             pos_slice: The one that the stack was made with.
@@ -175,8 +176,8 @@ class Stacks(Activations):
         is_final = end == cfg.n_layers
         n_tokens = len(self._kept())
         scale = torch.ones(*self.permutation.shape[:-1], n_tokens, 1)
-        if normalises := cfg.ln_final or not is_final:
-            owner = "ln_final" if is_final else f"blocks.{end}.ln{1 + mlp_input}"
+        owner = "ln_final" if is_final else f"blocks.{end}.ln{1 + mlp_input}"
+        if (norm := attrgetter(owner)(self.model)) is not None:
             scale = self[f"{owner}.hook_scale"].expand_as(scale)  # a pooled stream has only one
         scale = sliced(scale, -2, pos_slice).to(residual_stack.device)
         expected = (*scale.shape[:-1], cfg.d_model)
@@ -188,13 +189,12 @@ class Stacks(Activations):
         if batch_slice is not None and not self.has_batch_dim:
             raise ValueError("batch_slice needs a batch axis, and this cache's was removed.")
         stack = widened(residual_stack)
-        stack = (stack - stack.mean(-1, keepdim=True)) / scale if normalises else stack
+        stack = stack if norm is None else norm.centre(stack) / scale
         return sliced(stack, -len(expected), batch_slice)
 
     def _kept(self) -> Tensor:
         """The tokens that the cache holds."""
-        n_tokens = self.n_prefix + self.grid[0] * self.grid[1]
-        return torch.arange(n_tokens) if self.tokens is None else self.tokens
+        return torch.arange(self.layout.n_tokens) if self.tokens is None else self.tokens
 
     def _end(self, layer: int | None, mlp_input: bool = False) -> int:
         n_layers = self.model.cfg.n_layers
@@ -216,7 +216,7 @@ class Stacks(Activations):
             return parts
         content = parts["embed"]
         factor = norm.weight.to(content) / self["ln_pre.hook_scale"]
-        parts = {name: (x - x.mean(-1, keepdim=True)) * factor for name, x in parts.items()}
+        parts = {name: norm.centre(x) * factor for name, x in parts.items()}
         return {**parts, "ln_pre_bias": norm.bias.to(content).expand_as(content)}
 
     def _writes(self, end: int, mlp_input: bool, kinds: Iterable[str]) -> _Parts:
@@ -226,7 +226,7 @@ class Stacks(Activations):
         return {
             f"{block}_{kind}": widened(self[kind, block])
             for block, kind in wanted
-            if f"blocks.{block}.hook_{kind}" in self.model.hook_dict
+            if f"blocks.{block}.hook_{kind}" in self.points.public
         }
 
     def _heads_and_bias(self, layer: int, pos_slice: PosSlice) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""The arithmetic of attention: in steps that hooks can see, or by the fastest way to the end."""
+"""The arithmetic of attention: in three steps that hooks can see, or fused."""
 
 from itertools import product
 
@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional as F
 
-from vitpe_interp.model.matmul import is_transformed, products, suits_onednn
+from vitpe_interp.matmul import is_transformed, products, suits_onednn
 from vitpe_interp.model.position.scheme import Pairs
 
 Queries = Float[Tensor, "batch head query d_head"]
@@ -21,13 +21,15 @@ _FEWEST_PAIRS, _FEWEST_SCORES = 2**14, 2**19  # in one head and in all, to repay
 
 
 def score(q: Queries, k: Keys, bias: Pairs | None) -> Scores:
+    if q.dtype == torch.float16:  # whose largest number is 65,504
+        q, k = q.float(), k.float()
     scores = products(q * q.shape[-1] ** -0.5, k)
     if bias is None:
         return scores
     return scores + bias if is_transformed() else scores.add_(bias)
 
 
-def softmax(scores: Scores, dtype: torch.dtype, overwrite: bool) -> Scores:
+def softmax(scores: Scores, dtype: torch.dtype, overwrite: bool = False) -> Scores:
     axis = 0 if scores.is_contiguous() else 2  # the first in memory, as `products` laid them out
     rows = scores.movedim(axis, 0)
     fits_in_place = scores.is_cpu and rows.is_contiguous() and scores.dtype == dtype
@@ -40,7 +42,7 @@ def mix(pattern: Scores, v: Keys) -> Queries:
     return products(pattern, v.mT)
 
 
-def attend(q: Queries, k: Keys, v: Keys, bias: Pairs | None) -> Queries:
+def fused_attention(q: Queries, k: Keys, v: Keys, bias: Pairs | None) -> Queries:
     """All three steps, without holding the scores of a large batch unless gradients need them."""
     n_images, n_heads, n_queries, _ = q.shape
     n_pairs = n_queries * k.shape[2]

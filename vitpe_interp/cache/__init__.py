@@ -1,0 +1,1 @@
+"""Recording activations, and taking them apart."""

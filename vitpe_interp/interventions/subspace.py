@@ -1,0 +1,190 @@
+"""The positional subspace: the part of each cell's mean that stands above its sampling noise.
+
+A mean over n images keeps noise of covariance C/n, where C is the covariance of the rest. An edit
+that used the raw means would write that noise into every image, as a new code for the cell.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float64
+from torch import Tensor
+
+from vitpe_interp.config import Size
+from vitpe_interp.data.images import Images
+from vitpe_interp.hooks.intervention import Interventions
+from vitpe_interp.hooks.point import Hook
+from vitpe_interp.memory import require_memory
+from vitpe_interp.precision import precise
+from vitpe_interp.streaming import read_images
+from vitpe_interp.token_layout import TokenLayout
+from vitpe_interp.vit import HookedViT
+
+_N_GROUPS = 8  # of images, whose differences are noise alone
+_MARGIN = 1.1  # over the edge of the noise
+_WIDEST = 2048  # channels whose whole covariance is worth its cost
+# Below these, what is left is fp32's rounding.
+_MIN_VARIANCE = 1e-12  # of a channel, relative to its mean square
+_MIN_EIGENVALUE = 1e-9  # of a covariance of standardised channels
+
+_Cells = Float64[Tensor, "patch width"]
+
+
+class Whitening(NamedTuple):
+    """`x @ forward` has the identity as its covariance, and `... @ backward` undoes that."""
+
+    forward: Float64[Tensor, "width direction"]
+    backward: Float64[Tensor, "direction width"]
+
+
+@dataclass
+class CellStatistics:
+    """Sums over images of the tokens at one point, which `add` gathers a batch at a time.
+
+    Args:
+        n_images: How many images it will see.
+        needs_covariance: Keep the covariance between channels, however wide they are.
+    """
+
+    n_images: int
+    needs_covariance: bool = False
+
+    def __post_init__(self) -> None:
+        self.sums: dict[str, Tensor] = {}
+        self.counts = [0] * min(_N_GROUPS, self.n_images)
+        self.layout: TokenLayout
+
+    def add(self, x: Tensor, hook: Hook) -> None:
+        self.name, self.layout = hook.name, hook.run.layout
+        patches = precise(hook.patches(x, self.layout))
+        patches = patches.reshape(len(x), self.layout.n_patches, -1)
+        if not self.sums:
+            self._start(patches)
+        contexts = patches.mean(1)
+        centred = (patches - contexts[:, None]).flatten(0, 1)
+        for name, rows in (("within", centred), ("between", contexts)):
+            self.sums[name] += rows.T @ rows if self.is_whole else rows.square().sum(0)
+        for image in patches:
+            group = sum(self.counts) % len(self.counts)
+            self.sums["groups"][group] += image
+            self.counts[group] += 1
+
+    def _start(self, patches: Float64[Tensor, "batch patch width"]) -> None:
+        n_patches, width = patches.shape[1:]
+        self.freedom = (self.n_images - 1) * (n_patches - 1)
+        self.is_determined = self.freedom >= 2 * width
+        self.is_whole = self.needs_covariance or (self.is_determined and width <= _WIDEST)
+        square = (width, width) if self.is_whole else (width,)
+        shapes = {"groups": (_N_GROUPS, n_patches, width), "within": square, "between": square}
+        n_bytes = 24 * sum(map(math.prod, shapes.values()))  # with the copies that solving makes
+        require_memory(n_bytes, patches.device, f"Fitting at {self.name}", "Take a narrower site.")
+        self.sums = {name: patches.new_zeros(shape) for name, shape in shapes.items()}
+
+    @property
+    def mean(self) -> Float64[Tensor, " width"]:
+        """Over images and cells."""
+        return self.sums["groups"].sum(0).mean(0) / self.n_images
+
+    @property
+    def raw_component(self) -> _Cells:
+        """Each cell's mean less the global mean, noise included."""
+        return self.sums["groups"].sum(0) / self.n_images - self.mean
+
+    def component(self) -> tuple[_Cells, int]:
+        """The positional component above its noise, and its rank."""
+        patterns = self.patterns()
+        return patterns @ (patterns.T @ self.raw_component), patterns.shape[1]
+
+    def patterns(
+        self, among: Float64[Tensor, "patch _"] | None = None
+    ) -> Float64[Tensor, "patch rank"]:
+        """Orthonormal patterns over the cells, along which the means stand above their noise.
+
+        Args:
+            among: Look only in the span of these orthonormal, centred patterns.
+        """
+        means, noises = self.raw_component, self._noises()
+        n_patterns, width = len(means) - 1 if among is None else among.shape[1], means.shape[1]
+        squares = means.T @ means if self.is_whole else means.square().sum(0)
+        rest = (self.sums["within"] - self.n_images * squares) / max(1, self.freedom)
+        whitened, inflation = torch.cat([means[None], noises]) * self.n_images**0.5, 1.0
+        if self.is_whole and self.is_determined:
+            whitened = whitened @ self._whitening(rest, floored=True).forward
+            inflation = _wachter_edge(n_patterns, width, self.freedom)
+        else:  # too wide, or too few images: each channel by itself
+            variance, scale = rest.diagonal() if self.is_whole else rest, self._scale()
+            whitened = whitened * scale / (variance * scale**2).clamp(min=_MIN_EIGENVALUE).sqrt()
+        whitened = whitened if among is None else among.T @ whitened
+        # White noise reaches √P + √D (Marchenko and Pastur). Neighbouring patches of a photo are
+        # alike, which lifts a few directions above that, so the noise is measured too.
+        measured = torch.linalg.svdvals(whitened[1:]).max()
+        edge = _MARGIN * inflation * max(n_patterns**0.5 + width**0.5, float(measured))
+        found, singular, _ = torch.linalg.svd(whitened[0], full_matrices=False)
+        kept: Tensor = found[:, singular > edge]
+        return kept if among is None else among @ kept
+
+    def whitening(self) -> Whitening:
+        """Of the tokens of all cells and images together, less directions that do not vary."""
+        return self._whitening(self._covariance(), floored=False)
+
+    def _noises(self) -> Float64[Tensor, "draw patch width"]:
+        """Contrasts between groups of images. Each has the noise of the means, and no signal."""
+        counts = self.sums["groups"].new_tensor(self.counts)
+        contrasts = torch.linalg.svd(counts.sqrt()[None]).Vh[1:] / (counts * self.n_images).sqrt()
+        noises = torch.tensordot(contrasts, self.sums["groups"][: len(counts)], 1)
+        return torch.sub(noises, noises.mean(1, keepdim=True))
+
+    def _covariance(self) -> Tensor:
+        mean, n_patches = self.mean, self.layout.n_patches
+        second = (self.sums["within"] / n_patches + self.sums["between"]) / self.n_images
+        return second - (mean.outer(mean) if self.is_whole else mean.square())
+
+    def _scale(self) -> Float64[Tensor, " width"]:
+        """What standardises each channel: zero where it varies by no more than fp32 rounds."""
+        variance = self._covariance().diagonal() if self.is_whole else self._covariance()
+        return variance.rsqrt().where(variance > _MIN_VARIANCE * self.mean.square(), 0)
+
+    def _whitening(self, covariance: Float64[Tensor, "width width"], floored: bool) -> Whitening:
+        """Directions with no variance are dropped, or with `floored` given a tiny one."""
+        scale = self._scale()
+        values, vectors = torch.linalg.eigh(covariance * scale.outer(scale))
+        kept = slice(None) if floored else values > _MIN_EIGENVALUE
+        roots, vectors = values[kept].clamp(min=_MIN_EIGENVALUE).sqrt(), vectors[:, kept]
+        deviation = scale.reciprocal().where(scale > 0, 0)
+        return Whitening(scale[:, None] * vectors / roots, (vectors * roots).T * deviation)
+
+
+def _wachter_edge(n_patterns: int, width: int, freedom: int) -> float:
+    """How much further noise reaches when its covariance is itself estimated (Wachter, 1980)."""
+    wide, lost = width / n_patterns, width / freedom
+    return (1 + math.sqrt(wide + lost - wide * lost)) / (1 - lost) / (1 + math.sqrt(wide))
+
+
+def cell_statistics(
+    model: HookedViT,
+    images: Images,
+    names: Sequence[str],
+    interventions: Interventions,
+    size: Size | None,
+    needs_covariance: bool = False,
+) -> dict[str, CellStatistics]:
+    """The statistics of each of these points, from one pass over `images`."""
+    require_several(images)
+    found = {name: CellStatistics(len(images), needs_covariance) for name in names}
+    read_images(model, images, {name: found[name].add for name in names}, interventions, size)
+    for name, statistics in found.items():
+        require_finite(statistics.sums["within"], name)
+    return found
+
+
+def require_several(images: Images) -> None:
+    if len(images) < 2:
+        raise ValueError("One image cannot tell position from content. Fit on more of them.")
+
+
+def require_finite(statistic: Tensor, name: str) -> None:
+    if not statistic.isfinite().all():
+        raise ValueError(f"Activations are not finite at {name}, so nothing can be fitted there.")

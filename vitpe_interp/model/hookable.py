@@ -1,0 +1,105 @@
+"""The network with what calls need of it: its weights set, its points collected, its scopes."""
+
+import contextvars
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vitpe_interp.config import HookedViTConfig
+from vitpe_interp.hooks.names import Points, declared_in
+from vitpe_interp.hooks.point import HookPoint
+from vitpe_interp.hooks.run import Run
+from vitpe_interp.hooks.scopes import Scopes
+from vitpe_interp.memory import keep_freed_memory, require_memory
+from vitpe_interp.model.block import Block
+from vitpe_interp.model.kernels.blocks import run_block
+from vitpe_interp.model.linear import Linear, draws_weights
+from vitpe_interp.model.network import Network
+from vitpe_interp.model.position.encoding import LayerPosition
+from vitpe_interp.model.position.scheme import Stream
+from vitpe_interp.model.weights import position_table, stacked
+
+
+class Hookable(Network):
+    """The base of `HookedViT` that calls and caches know.
+
+    Attributes:
+        cfg: The architecture.
+        compile_blocks: Whether blocks with no hook inside them run compiled.
+    """
+
+    W_Q = stacked("attn.W_Q", "head, d_model, d_head")
+    W_K = stacked("attn.W_K", "head, d_model, d_head")
+    W_V = stacked("attn.W_V", "head, d_model, d_head")
+    W_O = stacked("attn.W_O", "head, d_head, d_model")
+    W_in = stacked("mlp.W_in", "d_model, d_mlp")
+    W_out = stacked("mlp.W_out", "d_mlp, d_model")
+    W_pos = property(position_table)
+
+    def __init__(
+        self,
+        cfg: HookedViTConfig,
+        weights: Mapping[str, Tensor] | None = None,
+        *,
+        block: type[Block] = Block,
+    ) -> None:
+        n_bytes = 4 * cfg.n_layers * cfg.d_model * (4 * cfg.d_model + 2 * cfg.d_mlp)
+        require_memory(n_bytes, torch.get_default_device(), "This model", "Make it smaller.")
+        undrawn = contextvars.copy_context()
+        undrawn.run(draws_weights.set, False)
+        # Schemes draw their tables, and loading must not move the caller's generator.
+        with torch.random.fork_rng(devices=[], enabled=weights is not None):
+            undrawn.run(super().__init__, cfg, block)
+        self.scopes, self.compile_blocks = Scopes(), False
+        self._collected: tuple[list[Any], Points] | None = None
+        keep_freed_memory()
+        if weights is None:
+            self._draw_weights()
+            return
+        try:
+            self.load_state_dict(weights)
+        except RuntimeError as error:
+            raise ValueError(f"The weights do not fit the config. {error}") from error
+
+    def _draw_weights(self) -> None:
+        nn.init.trunc_normal_(self.prefix_tokens, std=0.02)
+        # The patch projection keeps its input's scale, so that content is not drowned out.
+        self.patch_embed.draw(self.patch_embed.weight.shape[1] ** -0.5)
+        for module in self.modules():
+            if isinstance(module, Linear) and module is not self.patch_embed:
+                module.draw()
+
+    @property
+    def device(self) -> torch.device:
+        return self.prefix_tokens.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision of the residual stream."""
+        return self.prefix_tokens.dtype
+
+    @property
+    def hook_dict(self) -> dict[str, HookPoint]:
+        """The hook points by name, in the order of declaration: for built-in modules, of firing."""
+        return self.points.public
+
+    @property
+    def points(self) -> Points:
+        """The points that the modules declare now, and those that open interventions add."""
+        modules: list[Any] = [*self._modules.values()]
+        for module in modules:  # which grows, and is several times faster than `self.modules()`
+            modules += () if module is None else module._modules.values()
+        if self._collected is None or self._collected[0] != modules:
+            if len(self.blocks) != self.cfg.n_layers:
+                raise ValueError(f"cfg has {self.cfg.n_layers} layers, not {len(self.blocks)}.")
+            has = self.position.has
+            own = [p for p in declared_in(self) if p.signal is None or has(p.signal, p.block)]
+            self._collected = modules, Points(own, self.cfg.n_layers)
+        points = self._collected[1]
+        added = {name: p for scope in self.scopes.active() for name, p in scope.points.items()}
+        return points.including(added) if added else points
+
+    def _run_block(self, block: Block, x: Stream, position: LayerPosition, run: Run) -> Tensor:
+        return run_block(self, block, x, position, run, self.compile_blocks)
