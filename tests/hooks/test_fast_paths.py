@@ -13,8 +13,8 @@ from torch.nn import functional as F
 import vitpe_interp as vi
 from tests.helpers import SCHEMES, pixels, relative_error, small_model
 from vitpe_interp import matmul
-from vitpe_interp.model.kernels import attention, blocks
 from vitpe_interp.model.call import Call
+from vitpe_interp.model.kernels import attention, blocks
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN here")

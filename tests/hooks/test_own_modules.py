@@ -206,7 +206,7 @@ def test_one_norm_and_the_readout_can_be_swapped():
 
 @dataclass(frozen=True)
 class Halves(vi.Intervention):
-    """Shows the first half of the stream as a point of its own, as an autoencoder shows its code."""
+    """Shows the first half of the stream as a point, as an autoencoder shows its code."""
 
     def points(self, model):
         return {"blocks.1.hook_half": vi.HookPoint("batch token unit", unit=16)}

@@ -68,11 +68,13 @@ def test_the_mean_is_each_images_own_over_its_patches():
 
 
 def test_a_fitted_mean_is_each_tokens_over_the_images():
-    images = noise_images()
-    mean = MODEL.run_with_cache(MODEL.preprocess(images))[1]["z", 1].mean(0)
-    z = cached(vi.Ablate.fit(MODEL, images, "z", layers=1, heads=0))["z", 1]
-    torch.testing.assert_close(z[:, :, 0], mean[:, 0].expand(3, -1, -1))
-    assert torch.equal(z[:, :, 1], CLEAN["z", 1][:, :, 1])
+    images, clear = noise_images(400), vi.ScalePE(10)  # so that no cell's mean is lost in noise
+    means = MODEL.run_with_cache(MODEL.preprocess(images), interventions=clear)[1]
+    for point, heads in (("v", (slice(None), slice(None))), ("pattern", (slice(None),))):
+        edit = vi.Ablate.fit(MODEL, images, point, layers=0, heads=0, interventions=clear)
+        edited, mean = cached(edit)[point, 0], means[point, 0].mean(0, keepdim=True)
+        torch.testing.assert_close(edited[*heads, 0], mean[*heads, 0].expand(3, -1, -1))
+        torch.testing.assert_close(edited[*heads, 1], CLEAN[point, 0][*heads, 1])
 
 
 def test_a_source_of_one_image_serves_the_whole_batch():
@@ -85,7 +87,7 @@ def test_a_source_of_one_image_serves_the_whole_batch():
     ("intervention", "message"),
     [
         (vi.Patch("z", MODEL.run_with_cache(pixels(size=(16, 12)))[1]), r"grid \(4, 3\)"),
-        (vi.Patch("z", MODEL.run_with_cache(X[:2])[1]), "same shape, or a single image"),
+        (vi.Patch("z", MODEL.run_with_cache(X[:2])[1]), "is for 2 images, and 3 are being run"),
         (vi.Patch("z", MODEL.run_with_cache(X, "q")[1]), "source has no blocks.0.attn.hook_z"),
         (vi.Patch("z", MODEL.run_with_cache(X, pos_slice=0)[1]), "pos_slice"),
         (vi.Patch("z", "intact"), "only vi.measure"),

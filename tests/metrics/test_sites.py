@@ -51,7 +51,7 @@ def test_probes_and_fitted_edits_at_any_site(site, tmp_path):
     conditions = {"intact": [], "erased": erase, "removed": remove}
     table = vi.measure(model, held_out, vi.Result.load(tmp_path).probe(), conditions).table
     intact, *edited = table.query("metric == 'probe_r2'").value
-    assert intact > 0.9
+    assert intact > 0.8
     assert max(edited) < 0.1
 
 

@@ -17,8 +17,20 @@ def close(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
+def close_within_noise(actual, expected, tokens):
+    """An edit leaves the sampling noise of the means, which is far less than their signal."""
+    noise = (tokens - tokens.mean(0)).square().mean().sqrt() / len(tokens) ** 0.5
+    assert (actual - expected).square().mean().sqrt() < 1.5 * noise < pos(tokens).std() / 10
+
+
+def with_strong_table(**settings):
+    model = small_model(**settings)
+    model.W_pos.data.mul_(10)
+    return model
+
+
 def test_the_decomposition_sums_to_the_stream():
-    model, images = small_model(n_registers=2), noise_images()
+    model, images = with_strong_table(n_registers=2), noise_images(200)
     result = vi.measure(model, images, vi.PositionalComponents(layers=2), batch_size=7)
     stream = streams(model, images, 2)
     component = torch.tensor(result.array("pos_component")).flatten(0, 1)
@@ -69,19 +81,20 @@ def test_a_planted_wave_has_rank_two_and_one_frequency():
     ],
 )
 def test_the_edit_holds_at_every_layer(settings, expected):
-    model, images = small_model(), noise_images()
+    model, images = with_strong_table(), noise_images(400)
     edit = fit(model, images, **settings)
     for layer in range(3):
-        unedited = pos(streams(model, images, layer))
-        close(pos(streams(model, images, layer, edit)), expected(unedited))
+        intact = streams(model, images, layer)
+        close_within_noise(pos(streams(model, images, layer, edit)), expected(pos(intact)), intact)
 
 
 def test_the_component_of_another_condition_is_patched_in():
-    model, images, ablated = small_model(), noise_images(), vi.AblatePE()
+    model, images, ablated = with_strong_table(), noise_images(400), vi.AblatePE()
     edit = fit(model, images, site="resid_mid", layers=[0, 2], interventions=ablated, source=[])
     for layer in (0, 2):
         restored = streams(model, images, layer, ablated + edit, "resid_mid")
-        close(pos(restored), pos(streams(model, images, layer, site="resid_mid")))
+        intact = streams(model, images, layer, site="resid_mid")
+        close_within_noise(pos(restored), pos(intact), intact)
 
 
 def test_the_control_makes_a_change_of_the_same_shape_in_other_directions():
@@ -106,7 +119,7 @@ def test_fitted_edits_spare_prefix_tokens_and_refuse_other_shapes(kind):
         model(pixels(size=(16, 12)), interventions=edit)
     with pytest.raises(ValueError, match="width 32, not 16"):
         small_model(d_model=16)(pixels(), interventions=edit)
-    with pytest.raises(ValueError, match="must be a stream"):
-        kind.fit(model, images, site="pattern")
+    with pytest.raises(ValueError, match="needs a token axis"):
+        kind.fit(model, images, site="input")
     with pytest.raises(ValueError, match="not finite"):
         kind.fit(model, images, interventions=Plant(lambda noise: noise / 0))

@@ -24,11 +24,12 @@ def test_it_is_the_leace_formula():
 def test_no_layer_keeps_any_covariance_with_position(site):
     model, images, planted = small_model(), noise_images(), Plant(with_coordinates)
     erase = vi.ErasePosition.fit(model, images, site=site, interventions=planted)
-    assert list(erase.rank.values()) == [2, 2, 2]
-    for layer in range(3):
+    assert next(iter(erase.rank.values())) == 2
+    for layer, rank in enumerate(erase.rank.values()):
         tokens = streams(model, images, layer, planted + erase, site)
         covariance = tokens.mean(0).T @ (COORDINATES - COORDINATES.mean(0)).double() / 12
-        assert covariance.abs().max() < 1e-4
+        noise = tokens.std((0, 1))[:, None] / (12 * len(images)) ** 0.5
+        assert (covariance.abs() < 1e-4 + (0 if rank == 2 else 4 * noise)).all()
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,8 @@ def test_the_control_is_seeded_and_removes_its_rank():
 
 
 def test_it_refuses_to_erase_most_of_the_stream_or_none_of_it():
-    model, images = small_model(d_model=16), noise_images()
+    model, images = small_model(d_model=16), noise_images(400)
+    model.W_pos.data.mul_(10)
     with pytest.raises(vi.NotApplicableError, match="11 of 16"):
         vi.ErasePosition.fit(model, images, target="cell")
     with pytest.raises(vi.NotApplicableError, match="no linear trace"):

@@ -23,8 +23,7 @@ from vitpe_interp.streaming import read_images
 from vitpe_interp.token_layout import TokenLayout
 from vitpe_interp.vit import HookedViT
 
-_N_GROUPS = 8  # of images, whose differences are noise alone
-_MARGIN = 1.1  # over the edge of the noise
+_N_GROUPS = 10  # of images, whose differences are noise alone
 _WIDEST = 2048  # channels whose whole covariance is worth its cost
 # Below these, what is left is fp32's rounding.
 _MIN_VARIANCE = 1e-12  # of a channel, relative to its mean square
@@ -74,8 +73,7 @@ class CellStatistics:
 
     def _start(self, patches: Float64[Tensor, "batch patch width"]) -> None:
         n_patches, width = patches.shape[1:]
-        self.freedom = (self.n_images - 1) * (n_patches - 1)
-        self.is_determined = self.freedom >= 2 * width
+        self.is_determined = (self.n_images - 2) * (n_patches - 1) >= 2 * width
         self.is_whole = self.needs_covariance or (self.is_determined and width <= _WIDEST)
         square = (width, width) if self.is_whole else (width,)
         shapes = {"groups": (_N_GROUPS, n_patches, width), "within": square, "between": square}
@@ -106,22 +104,25 @@ class CellStatistics:
         Args:
             among: Look only in the span of these orthonormal, centred patterns.
         """
-        means, noises = self.raw_component, self._noises()
+        means, n_images = self.raw_component, self.n_images
         n_patterns, width = len(means) - 1 if among is None else among.shape[1], means.shape[1]
-        squares = means.T @ means if self.is_whole else means.square().sum(0)
-        rest = (self.sums["within"] - self.n_images * squares) / max(1, self.freedom)
-        whitened, inflation = torch.cat([means[None], noises]) * self.n_images**0.5, 1.0
+        draws = torch.cat([means[None], self._noises()]) * n_images**0.5
+        draws = draws if among is None else among.T @ draws
+        within, freedom = self.sums["within"], (n_images - 1) * (len(means) - 1)
         if self.is_whole and self.is_determined:
-            whitened = whitened @ self._whitening(rest, floored=True).forward
-            inflation = _wachter_edge(n_patterns, width, self.freedom)
+            rest = (within - draws[0].T @ draws[0]) / freedom
+            whitened = draws @ self._whitening(rest, floored=True).forward
+            # The covariance was estimated from the noises too, and not from the means: undo that.
+            noise = torch.linalg.svdvals(whitened[1:]).max()
+            noise = noise / (1 - noise**2 / freedom).clamp(min=_MIN_EIGENVALUE).sqrt()
         else:  # too wide, or too few images: each channel by itself
-            variance, scale = rest.diagonal() if self.is_whole else rest, self._scale()
-            whitened = whitened * scale / (variance * scale**2).clamp(min=_MIN_EIGENVALUE).sqrt()
-        whitened = whitened if among is None else among.T @ whitened
+            variance = (within.diagonal() if self.is_whole else within) / n_images / len(means)
+            whitened = draws * variance.rsqrt().where(self._varies(variance), 0)
+            noise = torch.linalg.svdvals(whitened[1:]).max()
         # White noise reaches √P + √D (Marchenko and Pastur). Neighbouring patches of a photo are
         # alike, which lifts a few directions above that, so the noise is measured too.
-        measured = torch.linalg.svdvals(whitened[1:]).max()
-        edge = _MARGIN * inflation * max(n_patterns**0.5 + width**0.5, float(measured))
+        margin = 1 + 1 / (len(draws) - 1)  # a ninth, or more where there are few draws of it
+        edge = margin * max(n_patterns**0.5 + width**0.5, float(noise))
         found, singular, _ = torch.linalg.svd(whitened[0], full_matrices=False)
         kept: Tensor = found[:, singular > edge]
         return kept if among is None else among @ kept
@@ -137,30 +138,22 @@ class CellStatistics:
         noises = torch.tensordot(contrasts, self.sums["groups"][: len(counts)], 1)
         return torch.sub(noises, noises.mean(1, keepdim=True))
 
-    def _covariance(self) -> Tensor:
-        mean, n_patches = self.mean, self.layout.n_patches
-        second = (self.sums["within"] / n_patches + self.sums["between"]) / self.n_images
-        return second - (mean.outer(mean) if self.is_whole else mean.square())
+    def _covariance(self) -> Float64[Tensor, "width width"]:
+        second = self.sums["within"] / self.layout.n_patches + self.sums["between"]
+        return second / self.n_images - self.mean.outer(self.mean)
 
-    def _scale(self) -> Float64[Tensor, " width"]:
-        """What standardises each channel: zero where it varies by no more than fp32 rounds."""
-        variance = self._covariance().diagonal() if self.is_whole else self._covariance()
-        return variance.rsqrt().where(variance > _MIN_VARIANCE * self.mean.square(), 0)
+    def _varies(self, variance: Float64[Tensor, " width"]) -> Tensor:
+        return variance > _MIN_VARIANCE * self.mean.square()
 
     def _whitening(self, covariance: Float64[Tensor, "width width"], floored: bool) -> Whitening:
         """Directions with no variance are dropped, or with `floored` given a tiny one."""
-        scale = self._scale()
+        variance = self._covariance().diagonal()
+        scale = variance.rsqrt().where(self._varies(variance), 0)
         values, vectors = torch.linalg.eigh(covariance * scale.outer(scale))
         kept = slice(None) if floored else values > _MIN_EIGENVALUE
         roots, vectors = values[kept].clamp(min=_MIN_EIGENVALUE).sqrt(), vectors[:, kept]
         deviation = scale.reciprocal().where(scale > 0, 0)
         return Whitening(scale[:, None] * vectors / roots, (vectors * roots).T * deviation)
-
-
-def _wachter_edge(n_patterns: int, width: int, freedom: int) -> float:
-    """How much further noise reaches when its covariance is itself estimated (Wachter, 1980)."""
-    wide, lost = width / n_patterns, width / freedom
-    return (1 + math.sqrt(wide + lost - wide * lost)) / (1 - lost) / (1 + math.sqrt(wide))
 
 
 def cell_statistics(

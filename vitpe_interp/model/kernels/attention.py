@@ -35,7 +35,7 @@ def softmax(scores: Scores, dtype: torch.dtype, overwrite: bool = False) -> Scor
     fits_in_place = scores.is_cpu and rows.is_contiguous() and scores.dtype == dtype
     if overwrite and fits_in_place and not is_transformed():
         return torch.softmax(rows, -1, out=rows).movedim(0, axis)
-    return rows.softmax(-1, dtype=dtype).movedim(0, axis)
+    return rows.softmax(-1).to(dtype).movedim(0, axis)
 
 
 def mix(pattern: Scores, v: Keys) -> Queries:
