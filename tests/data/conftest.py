@@ -25,3 +25,11 @@ def levels():
 def ramp():
     """100 flat images, each at the grey level of its index."""
     return np.arange(100, dtype=np.uint8)[:, None, None, None] * np.ones((6, 8, 3), np.uint8)
+
+
+@pytest.fixture
+def named(levels):
+    """The class name of each image, by its grey level."""
+    return lambda images: dict(
+        zip(levels(images), [images.classes[label] for label in images.labels], strict=True)
+    )

@@ -42,7 +42,7 @@ def test_16_bit_grey_keeps_its_tones(tmp_path, name):
 
 def test_floating_point_grey_is_scaled_or_refused():
     assert load_images(Image.new("F", (4, 4), 0.2))[0].getpixel((0, 0)) == (51, 51, 51)
-    with pytest.raises(UnreadableImageError, match=r"must lie in \[0, 1\]"):
+    with pytest.raises(OSError, match=r"must lie in \[0, 1\]"):
         load_images(Image.new("F", (4, 4), 900.0))[0]
 
 

@@ -65,6 +65,9 @@ def test_a_class_without_images_needs_no_match():
         ([0, -1], None, None, 2, "1 of the 2 images have no label"),
         ([0, 2], None, None, 2, "go up to 2"),
         ([0, 1], ["cat", "dog"], None, 2, "the model's have none"),
+        ([0, 1], ["0", "1"], ["cat", "dog"], 2, 'labels="index"'),
+        ([0, 1], ["0", "1"], None, 2, 'labels="index"'),
+        ([1, 2], None, ["1", "10", "2"], 3, "calls logit 0 '1'"),
         ([0, 1], ["cat", "fox"], ["cat", "dog"], 2, r"1 with no match \('fox'\)"),
     ],
 )

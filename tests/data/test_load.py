@@ -13,7 +13,7 @@ def test_a_messy_flat_folder(tmp_path, write_image, levels):
     for level, name in enumerate(["a b.JPG", "b.jpeg", "é.png"]):
         write_image(name, level, size=(5 + level, 9))
     write_image(".ipynb_checkpoints/a.png")
-    for name in (".DS_Store", "._b.jpeg", "README.md", "metadata.parquet"):
+    for name in (".DS_Store", "._b.jpeg", "README.md", "notes.csv"):
         (tmp_path / name).write_text("not an image")
     images = pickle.loads(pickle.dumps(load_images(str(tmp_path))))
     assert levels(images) == [0, 1, 2]
@@ -80,7 +80,7 @@ def test_a_path_wins_over_a_name_and_outlives_a_chdir(tmp_path, write_image, lev
 def test_arrays_in_every_layout():
     pixels = np.random.default_rng(0).integers(256, size=(2, 5, 7, 3), dtype=np.uint8)
     tensor = torch.from_numpy(pixels).permute(0, 3, 1, 2)
-    for source in (pixels, tensor, tensor.numpy(), pixels[1], tensor[1], list(tensor)):
+    for source in (pixels, tensor, tensor.numpy(), pixels[1], tensor[1][None], list(tensor)):
         np.testing.assert_array_equal(load_images(source)[-1], pixels[1])
     for source in (pixels[..., 0], tensor[:, :1], pixels[1, ..., 0]):
         np.testing.assert_array_equal(load_images(source)[-1], pixels[1][..., [0, 0, 0]])
@@ -104,8 +104,8 @@ TWO = np.zeros((2, 5, 5, 3), np.uint8)
         ("", {}, "empty"),
         ([], {}, "no images"),
         (3, {}, "from int"),
-        (TWO / 255, {}, "must be uint8"),
-        (np.zeros((2, 5, 5, 5), np.uint8), {}, r"not \(2, 5, 5, 5\)"),
+        (TWO - 0.5, {}, "Leave normalisation"),
+        (np.zeros((2, 5, 5, 5), np.uint8), {}, r"shape \(2, 5, 5, 5\)"),
         (TWO, {"split": "test"}, "does not apply"),
         ("shapes", {"split": "val"}, "train, test"),
         (TWO, {"limit": 0}, "limit must be"),
@@ -154,7 +154,7 @@ def test_items_have_the_last_word_on_labels(ramp):
     relabelled = Counting(ramp[:4], lambda image, label: (image, 1 - label))
     relabelled.targets, relabelled.classes = [0, 1, 0, 1], ["even", "odd"]
     images = load_images(relabelled)
-    assert (images.labels.tolist(), images.classes) == ([1, 0, 1, 0], None)
+    assert (images.labels.tolist(), images.classes) == ([1, 0, 1, 0], ("0", "1"))
     assert load_images(Counting(ramp, lambda image, _: (image, image))).labels is None
 
 

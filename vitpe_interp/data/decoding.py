@@ -2,110 +2,99 @@
 
 import io
 import os
-from typing import Any
+from pathlib import Path
+from typing import IO
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 from torch import Tensor
 
-MAX_PIXELS = 150_000_000
-_LIMIT = f"the limit is {MAX_PIXELS // 10**6} million pixels"
-_CHANNELS = (1, 3, 4)
+from vitpe_interp.data.axes import as_one_image
+from vitpe_interp.data.deep import read_deep_png, read_deep_tiff
+from vitpe_interp.data.pixels import (
+    SIZE_LIMIT,
+    PixelRange,
+    PixelRangeError,
+    over_white,
+    require_size,
+    to_8_bit,
+    to_image,
+)
+
+_PNG_BIT_DEPTH = 24  # its place in the header
 
 
 class UnreadableImageError(OSError):
     """One image cannot be decoded. The message names it."""
 
 
-def require_size(width: int, height: int, state: str = "it has") -> None:
-    """Raise if an image of this size is empty or too large to hold."""
-    if not 0 < width * height <= MAX_PIXELS:
-        raise ValueError(f"{state} {height:,}×{width:,} pixels, and {_LIMIT}")
-
-
-def decode(image: object, name: str) -> Image.Image:
-    """`image` as a new RGB image. Any failure is an `UnreadableImageError` that gives `name`."""
+def decode(image: object, name: str, pixel_range: PixelRange | None = None) -> Image.Image:
+    """`image` as a new RGB image. Any failure is an `OSError` that gives `name`."""
     try:
-        return _decode(image)
+        return _decode(image, pixel_range)
     except MemoryError:
         raise
+    except PixelRangeError as error:
+        # Not an UnreadableImageError, which can be skipped: that would drop just the dark images.
+        raise OSError(f"Cannot read {name}: {error}.") from error
     except Exception as error:  # Pillow's decoders raise many types on damaged input.
-        reason = getattr(error, "strerror", None) or str(error)
+        reason = getattr(error, "strerror", None) or str(error).rstrip(".")
         if isinstance(error, UnidentifiedImageError):
-            reason = "it is damaged, or in a format that Pillow does not read"
+            reason = "Pillow does not recognise it as an image"
         elif isinstance(error, Image.DecompressionBombError):
-            reason = f"it is too large: {_LIMIT}"
+            reason = f"it is too large: {SIZE_LIMIT}"
         raise UnreadableImageError(f"Cannot read {name}: {reason}.") from error
 
 
-def _decode(image: object) -> Image.Image:
+def _decode(image: object, pixel_range: PixelRange | None) -> Image.Image:
     if isinstance(image, dict):  # Hugging Face's undecoded form
         image = image.get("bytes") or image.get("path")
-    if isinstance(image, bytes) and not image:
-        raise ValueError("it holds no image bytes")
-    if isinstance(image, bytes | str | os.PathLike):
-        with Image.open(io.BytesIO(image) if isinstance(image, bytes) else image) as opened:
-            require_size(*opened.size)
-            ImageOps.exif_transpose(opened, in_place=True)
-            return _to_rgb(opened)
+    if isinstance(image, bytes):
+        if not image:
+            raise ValueError("it holds no image bytes")
+        return _decode_file(io.BytesIO(image), pixel_range)
+    if isinstance(image, str | os.PathLike):
+        with Path(image).open("rb") as file:
+            return _decode_file(file, pixel_range)
     if isinstance(image, Image.Image):
         require_size(*image.size)
-        return _to_rgb(ImageOps.exif_transpose(image))
+        _require_sound_tiff(image)
+        return _to_rgb(ImageOps.exif_transpose(image), image.format, pixel_range)
     if isinstance(image, np.ndarray | Tensor):
-        array = _as_numpy(image)
-        (pixels,) = as_rgb_stack((_from_unit(array) if array.dtype.kind == "f" else array)[None])
-        return Image.fromarray(pixels)
+        return to_image(to_8_bit(as_one_image(image), pixel_range))
     raise ValueError(f"it holds {type(image).__name__}, not an image")
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    # Pillow's own conversion clips deep grey at 255, which turns nearly all of it white.
-    if image.mode.startswith("I"):
-        grey = np.asarray(image)
-        if grey.min() < 0 or grey.max() > 65535:
-            raise ValueError("its grey levels do not fit 16 bits")
-        image = Image.fromarray(((grey.astype(np.uint32) + 128) // 257).astype(np.uint8))
-    elif image.mode == "F":
-        image = Image.fromarray(_from_unit(np.asarray(image)))
-    elif image.mode == "P":
-        image = image.convert("RGBA")
-    return image.convert("RGB")
+def _decode_file(file: IO[bytes], pixel_range: PixelRange | None) -> Image.Image:
+    header = file.read(_PNG_BIT_DEPTH + 1)
+    file.seek(0)
+    if header.startswith(np.lib.format.MAGIC_PREFIX):
+        return _decode(np.load(file, allow_pickle=False), pixel_range)
+    if header[:4] in TiffImagePlugin.PREFIXES and (deep := read_deep_tiff(file, pixel_range)):
+        return deep
+    with Image.open(file) as opened:
+        require_size(*opened.size)
+        if opened.format == "PNG" and header[_PNG_BIT_DEPTH] == 16:
+            return read_deep_png(file, pixel_range)
+        ImageOps.exif_transpose(opened, in_place=True)
+        return _to_rgb(opened, opened.format, pixel_range)
 
 
-def _from_unit(values: NDArray[Any]) -> NDArray[np.uint8]:
-    if not 0 <= values.min() <= values.max() <= 1:
-        raise ValueError(
-            f"its values run from {values.min():.3g} to {values.max():.3g}, and floating-point "
-            "pixels must lie in [0, 1]. Leave normalisation to the model's preprocessing"
-        )
-    return np.asarray(np.rint(values * 255), dtype=np.uint8)
+def _to_rgb(image: Image.Image, kind: str | None, pixel_range: PixelRange | None) -> Image.Image:
+    if not image.mode.startswith(("I", "F")):
+        return over_white(image)
+    values = np.asarray(image)[..., None]
+    if kind == "PPM" and image.mode == "I":  # Pillow widens a 16-bit PGM to 32 bits.
+        values = values.astype(np.uint16)
+    return to_image(to_8_bit(values, pixel_range))
 
 
-def _as_numpy(array: NDArray[Any] | Tensor) -> NDArray[Any]:
-    return array.numpy(force=True) if isinstance(array, Tensor) else array
-
-
-def as_rgb_stack(stack: NDArray[Any] | Tensor) -> NDArray[np.uint8]:
-    """A view of several images, grey or with channels first or last, as (image, h, w, 3)."""
-    if not str(stack.dtype).endswith("uint8"):
-        raise ValueError(f"An array of images must be uint8 (0 to 255), not {stack.dtype}.")
-    array = _as_numpy(stack)
-    if array.ndim == 3:
-        array = array[..., None]
-    elif array.ndim == 4 and array.shape[1] in _CHANNELS and array.shape[3] != 3:
-        array = array.transpose(0, 2, 3, 1)
-    if array.ndim != 4 or array.shape[3] not in _CHANNELS or 0 in array.shape[1:]:
-        raise ValueError(
-            "An array of images is (image, height, width) with 1, 3 or 4 channels second or "
-            f"last, not {tuple(stack.shape)}."
-        )
-    return np.broadcast_to(array[..., :3], (*array.shape[:3], 3))
-
-
-def as_images(array: NDArray[Any] | Tensor) -> NDArray[np.uint8]:
-    """Like `as_rgb_stack`, for an array that may also be a single image."""
-    single = array.ndim == 2 or (
-        array.ndim == 3 and (array.shape[0] == 3 or array.shape[2] in _CHANNELS)
-    )
-    return as_rgb_stack(array[None] if single else array)
+def _require_sound_tiff(image: Image.Image) -> None:
+    """Raise for an open TIFF whose planes or polarity Pillow gets wrong."""
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        return
+    tags = image.tag_v2
+    in_planes = tags.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2 and len(image.getbands()) > 1
+    white_is_zero = tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
+    if max(tags.get(TiffImagePlugin.BITSPERSAMPLE, [1])) > 8 and (in_planes or white_is_zero):
+        raise ValueError("Pillow misreads this kind of deep TIFF. Pass its path, not a PIL image")

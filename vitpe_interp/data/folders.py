@@ -1,74 +1,83 @@
-"""Working out what a folder holds: loose images, class folders, splits or Parquet files."""
+"""Working out what a folder holds: images, splits or Parquet files."""
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
-import numpy as np
-
-from vitpe_interp.data.images import Images, with_labels
+from vitpe_interp.data.files import read_files
+from vitpe_interp.data.folder_labels import (
+    METADATA_FILES,
+    Place,
+    with_own_labels,
+    with_subfolder_labels,
+)
+from vitpe_interp.data.images import Images
 from vitpe_interp.data.parquet import read_parquet
-from vitpe_interp.data.sources import FileSource
 from vitpe_interp.errors import require_choice
 
-# HEIC and JPEG XL need a Pillow plug-in. They are listed so that they fail, and are not left out.
+FolderLabels = Literal["own", "folders", "none"]
+
+# The last few need a Pillow plug-in. They are listed so that they fail, and are not left out.
 _IMAGE = re.compile(
-    r"\.(jpe?g|jpe|jfif|a?png|webp|bmp|gif|tiff?|p[bgnp]m|jp2|tga|avif|hei[cf]|jxl)$", re.IGNORECASE
+    r"\.(jpe?g|jpe|jfif|mpo|a?png|webp|bmp|gif|tiff?|p[bgnp]m|jp2|j2k|tga|pcx|qoi|avif"
+    r"|hei[cf]|jxl)$",
+    re.IGNORECASE,
 )
 _PARQUET = re.compile(r"(?<!^metadata)\.parquet$", re.IGNORECASE)
 _SHARD_NUMBER = re.compile(r"[-_]\d+-of-\d+.*|(^|[-_])\d+$")
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
 
-def read_files(paths: Sequence[str], description: str) -> Images:
-    """Unlabelled images, one a file."""
-    return Images(FileSource(paths), np.arange(len(paths)), description)
-
-
-def read_folder(folder: Path, split: str | None) -> Images:
+def read_folder(folder: Path, split: str | None, labels: FolderLabels) -> Images:
     """The images in `folder`, or in one of its splits."""
+    title, metadata = folder.name, []
     if split is not None and (folder / split).is_dir():
-        return _read_whole(folder / split, f"{folder.name}/{split}", None)
-    return _read_whole(folder, folder.name, split)
-
-
-def _read_whole(folder: Path, title: str, split: str | None) -> Images:
-    files = list(_walk(str(folder)))
-    images = [path for name, path in files if _IMAGE.search(name)]
+        metadata = [folder / name for name in METADATA_FILES if (folder / name).exists()]
+        folder, title, split = folder / split, f"{title}/{split}", None
+    files = list(_walk(str(folder), (os.path.realpath(folder),)))
+    paths = [path for name, path in files if _IMAGE.search(name)]
     tables = [Path(path) for name, path in files if _PARQUET.search(name)]
-    if images and tables:
+    metadata += [Path(path) for name, path in files if name.lower() in METADATA_FILES]
+    if paths and tables:
         raise ValueError(
             f"{folder} holds both Parquet files ({tables[0].name}) and images "
-            f"({Path(images[0]).name}). Pass the files or the subfolder that you mean."
+            f"({Path(paths[0]).name}). Pass the files or the subfolder that you mean."
         )
     if tables:
+        if labels == "folders":
+            raise ValueError(f'{folder} holds Parquet files, so labels="folders" does not apply.')
         return _read_shards(folder, tables, title, split)
-    if not images:
-        raise ValueError(f"{folder} holds no images (JPEG, PNG, ...) and no Parquet files.")
+    if not paths:
+        raise ValueError(
+            f"{folder} holds no images (JPEG, PNG, ...) and no Parquet files. "
+            "Pass a .npy file by its own path, and unpack an archive first."
+        )
 
     start = len(str(folder).rstrip(os.sep)) + 1
-    owners = [path[start:].rpartition(os.sep)[0].partition(os.sep)[0] for path in images]
-    subfolders = sorted(set(owners) - {""})
+    places = [tuple(path[start:].split(os.sep)[:-1]) for path in paths]  # noqa: PTH206 (faster)
+    subfolders = sorted({place[0] for place in places if place})
     if split is not None:
         if not subfolders:
             raise ValueError(f"{folder} has no subfolders, so split={split!r} does not apply.")
         require_choice(f"split of {folder}:", split, subfolders)
-    if not subfolders:
-        return read_files(images, f"the folder {title}")
-    if "" in owners:
-        raise ValueError(
-            f"{folder} holds loose images ({Path(images[owners.index('')]).name}) beside folders "
-            f"of images ({subfolders[0]}), so their classes are unclear. Move the loose images "
-            "into a class folder, or pass a list of files."
-        )
-    # Among other names, one "train" with images directly in it is a class, as in CIFAR-100.
-    splits = [name for name in subfolders if name.lower() in _SPLITS]
-    if len(splits) >= min(2, len(subfolders)) or (
-        splits and Path(images[owners.index(splits[0])]).parent != folder / splits[0]
-    ):
+    images = read_files(paths, f"the folder {title}")
+    if labels == "folders":
+        return with_subfolder_labels(images, folder, places)
+    if subfolders and _are_splits(subfolders, set(places)):
         raise _needs_split(folder, subfolders)
-    return with_labels(read_files(images, f"the folder {title}"), owners, subfolders)
+    return images if labels == "none" else with_own_labels(images, folder, places, metadata)
+
+
+def _are_splits(subfolders: list[str], places: set[Place]) -> bool:
+    splits = [name for name in subfolders if name.lower() in _SPLITS]
+    # Among other names, one "train" with images directly in it is a class, as in CIFAR-100.
+    if len(splits) >= min(2, len(subfolders)) or any((name,) not in places for name in splits):
+        return True
+    # Such as seg_train and seg_test, but not a bullet train and a test tube among many classes.
+    words = [_SPLITS.intersection(re.findall("[a-z]+", name.lower())) for name in subfolders]
+    return len(set().union(*words)) > max(1, len(subfolders) / 2)
 
 
 def _read_shards(folder: Path, tables: list[Path], title: str, split: str | None) -> Images:
@@ -93,14 +102,35 @@ def _needs_split(folder: Path, splits: list[str]) -> ValueError:
     return ValueError(f"{folder} is divided into splits. Choose a split from: {', '.join(splits)}.")
 
 
-def _walk(folder: str) -> Iterator[tuple[str, str]]:
-    """(name, path) of the files under `folder` that are not hidden, sorted, through links."""
-    with os.scandir(folder) as scan:
-        entries = sorted(scan, key=lambda entry: entry.name)
+def _walk(folder: str, above: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    """(name, path) of the files under `folder` that are not hidden, sorted, through links.
+
+    `above` has the real path of each folder on the way here, and of this one.
+    """
+    try:
+        with os.scandir(folder) as scan:
+            entries = sorted(scan, key=lambda entry: entry.name)
+    except OSError as error:
+        raise _unreachable(folder, str(error.strerror)) from error
     for entry in entries:
         if entry.name.startswith("."):
             continue
-        if entry.is_dir():
-            yield from _walk(entry.path)
-        else:
+        # A broken link may stand for a whole class. One to an image fails when it is read.
+        if entry.is_symlink() and not _IMAGE.search(entry.name):
+            try:
+                entry.stat()
+            except OSError as error:
+                target = Path(entry.path).readlink()
+                raise _unreachable(entry.path, f"a link to {target}: {error.strerror}") from error
+        if not entry.is_dir():
             yield entry.name, entry.path
+        elif (real := os.path.realpath(entry.path)) in above:
+            raise _unreachable(entry.path, f"a link that loops back to {real}")
+        else:
+            yield from _walk(entry.path, (*above, real))
+
+
+def _unreachable(path: str, reason: str) -> OSError:
+    return OSError(
+        f"Cannot look for images in {path} ({reason}). Mend it, or move it out of the folder."
+    )

@@ -1,6 +1,7 @@
 """`Images`: a lazy sequence of images, with labels where their source has them."""
 
 import hashlib
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -163,10 +164,8 @@ def require_held_out(evaluation: Images, training: Images) -> None:
 
 def with_labels(images: Images, labels: Any, classes: Sequence[str] | None) -> Images:
     """`images` with checked labels: whole numbers (-1 or None for no label) or class names."""
-    if isinstance(classes, str):
-        raise ValueError(f"classes is a list of names, not the one string {classes!r}.")
     names = None if classes is None else tuple(map(str, classes))
-    values = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+    values = list(map(plain_label, labels.tolist() if hasattr(labels, "tolist") else labels))
     if len(values) != len(images):
         raise ValueError(f"Got {len(values):,} labels for {len(images):,} images.")
     if any(isinstance(value, str) for value in values):
@@ -175,12 +174,13 @@ def with_labels(images: Images, labels: Any, classes: Sequence[str] | None) -> I
         if strays := [v for v in values if v is not None and str(v) not in index]:
             raise ValueError(unknown("class", strays[0], names))
         values = [None if value is None else index[str(value)] for value in values]
-    try:
-        numbers = np.array([UNLABELLED if v is None else operator.index(v) for v in values])
-    except TypeError as error:
-        raise ValueError(
-            f"A label of {images.description} is not a whole number or a class name: {error}."
-        ) from None
+    for row, value in enumerate(values):
+        if not isinstance(value, int | None):
+            raise ValueError(
+                f"{images.names[row]} has the label {value!r:.60}, which is not a whole number or "
+                "a class name."
+            )
+    numbers = np.array([UNLABELLED if value is None else value for value in values])
     outside = (numbers < UNLABELLED) | (numbers >= (np.inf if names is None else len(names)))
     if outside.any():
         first = int(outside.argmax())
@@ -190,3 +190,12 @@ def with_labels(images: Images, labels: Any, classes: Sequence[str] | None) -> I
             f"A label is {valid}, or -1 for none."
         )
     return replace(images, raw_labels=numbers.astype(np.int64), classes=names)
+
+
+def plain_label(label: Any) -> Any:
+    """`label` as a Python value, or None if it is missing."""
+    label = label.tolist() if hasattr(label, "tolist") else label
+    if isinstance(label, float) and label.is_integer():  # as in a pandas column with a gap
+        label = int(label)
+    missing = (isinstance(label, float) and math.isnan(label)) or type(label).__name__ == "NAType"
+    return None if missing or label == UNLABELLED else label

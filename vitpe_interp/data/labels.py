@@ -7,11 +7,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vitpe_interp.data.classes import are_numerals
 from vitpe_interp.data.images import Images
 from vitpe_interp.data.sources import Indices
 from vitpe_interp.errors import NotApplicableError
 
 _WORDNET_ID = re.compile(r"n\d{8}(?!\d)")
+_GIVE_LOGITS = "give each image's logit with labels= (--labels, a table of files and logits)."
+_RENAME = (
+    f"Name them as in the model's class_names or, for ImageNet, by WordNet id. Or {_GIVE_LOGITS}"
+)
+_NUMBERED = (
+    "The classes are known only by numbers, which may count folders or a data set's own classes. "
+    'If they are logit indices, load the images with labels="index" (--labels index). '
+    "If not, name them, in the folders or with classes=."
+)
 
 
 def match_classes(images: Images, class_names: Sequence[str] | None, n_classes: int) -> Indices:
@@ -33,18 +43,25 @@ def match_classes(images: Images, class_names: Sequence[str] | None, n_classes: 
             raise NotApplicableError(f"The images of {images.description} have no labels.")
         raise NotApplicableError(
             f"{(~images.labelled).sum():,} of the {len(images):,} images have no label. "
-            "images[images.labelled] keeps the others."
+            "Label or remove them. In Python, images[images.labelled] keeps the others."
         )
     if images.classes is None:
         if (highest := images.labels.max(initial=0)) >= n_classes:
             raise NotApplicableError(
                 f"The labels go up to {highest}, and the model has {n_classes} classes."
             )
+        if class_names and are_numerals(class_names) and (name := _misplaced(class_names)):
+            raise NotApplicableError(
+                f"The labels are numbers, and the model calls logit {class_names.index(name)} "
+                f"{name!r}, so they could be logits or names. Put the images in folders named as "
+                "the model's classes, or pass its class_names as classes= if they are logits."
+            )
         return np.arange(n_classes)
+    numbered = are_numerals(images.classes)
     if class_names is None:
         raise NotApplicableError(
             "The images' classes have names and the model's have none, so they cannot be matched. "
-            "Give the model class_names, or give load_images each image's logit as labels=."
+            + (_NUMBERED if numbered else f"Give the model class_names, or {_GIVE_LOGITS}")
         )
     if images.classes == tuple(class_names):
         return np.arange(n_classes)
@@ -62,10 +79,13 @@ def match_classes(images: Images, class_names: Sequence[str] | None, n_classes: 
     if problems:
         raise NotApplicableError(
             f"The images' {len(used):,} classes do not all match one of the model's "
-            f"{n_classes:,}: {' and '.join(problems)}. Name them as in the model's class_names "
-            "or, for ImageNet, by WordNet id."
+            f"{n_classes:,}: {' and '.join(problems)}. {_NUMBERED if numbered else _RENAME}"
         )
     return np.array([min(found) if len(found) == 1 else -1 for found in candidates], dtype=np.int64)
+
+
+def _misplaced(numerals: Sequence[str]) -> str | None:
+    return next((name for logit, name in enumerate(numerals) if int(name) != logit), None)
 
 
 def _synonyms(name: str) -> set[str]:

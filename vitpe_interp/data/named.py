@@ -12,6 +12,7 @@ from PIL import Image
 
 from vitpe_interp.data.decoding import decode
 from vitpe_interp.data.images import Images, with_labels
+from vitpe_interp.data.pixels import PixelRange
 from vitpe_interp.data.shapes import shapes
 from vitpe_interp.data.sources import ArraySource, Source
 from vitpe_interp.errors import require_choice
@@ -30,7 +31,7 @@ class _Crops(Source):
         folder = importlib.resources.files("skimage") / "data"
         self.photos = [decode((folder / name).read_bytes(), name) for name in _PHOTOS]
 
-    def read(self, row: int) -> Image.Image:
+    def read(self, row: int, pixel_range: PixelRange | None = None) -> Image.Image:
         photo, rng = self.photos[row % len(_PHOTOS)], np.random.default_rng(row)
         side = int(rng.integers(*_CROP_SIDES))
         left, top = (int(rng.integers(length - side + 1)) for length in photo.size)

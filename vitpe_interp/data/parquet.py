@@ -18,6 +18,7 @@ from PIL import Image
 
 from vitpe_interp.data.decoding import decode
 from vitpe_interp.data.images import Images, with_labels
+from vitpe_interp.data.pixels import PixelRange
 from vitpe_interp.data.sources import Indices, Source
 
 IMAGE_COLUMNS = ("image", "img")
@@ -80,8 +81,8 @@ class ParquetSource(Source):
     def restricted_to(self, rows: Indices) -> Self:
         return replace(self, wanted=np.unique(rows))
 
-    def read(self, row: int) -> Image.Image:
-        return decode(self.content(row), self.name(row))
+    def read(self, row: int, pixel_range: PixelRange | None = None) -> Image.Image:
+        return decode(self.content(row), self.name(row), pixel_range)
 
     def name(self, row: int) -> str:
         group = self.groups[self._group_of(row)]

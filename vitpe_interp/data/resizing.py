@@ -10,8 +10,9 @@ from PIL import Image
 from torch import Tensor
 
 from vitpe_interp.config import Preprocessing, height_width
-from vitpe_interp.data.decoding import UnreadableImageError, require_size
+from vitpe_interp.data.decoding import UnreadableImageError
 from vitpe_interp.data.images import Images
+from vitpe_interp.data.pixels import require_size
 from vitpe_interp.data.sources import ArraySource, Indices
 
 
