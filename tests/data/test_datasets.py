@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, random_split
 from torchvision.datasets import ImageFolder
-from torchvision.transforms import ToTensor
+from torchvision.transforms import Resize
 
 from vitpe_interp import NotApplicableError, load_images
 from vitpe_interp.data.labels import match_classes
@@ -89,7 +89,7 @@ def test_names_survive_wrapping(folder, levels, wrap, options):
 
 
 def test_a_transformed_image_folder_keeps_its_names(folder, levels):
-    dataset = Wrapper(folder("dog", "ship", transform=ToTensor(), target_transform=torch.tensor))
+    dataset = Wrapper(folder("dog", "ship", transform=Resize(4), target_transform=torch.tensor))
     assert logits(dataset) == levels(load_images(dataset))
 
 

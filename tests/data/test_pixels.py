@@ -96,10 +96,12 @@ def test_one_transparent_colour(tmp_path):
 
 def test_image_folders_show_the_same_pixels_when_wrapped(tmp_path):
     from torchvision.datasets import ImageFolder
+    from torchvision.transforms import Compose, ToTensor
 
     (tmp_path / "ink").mkdir()
     Image.fromarray(RGBA).save(tmp_path / "ink/a.png")
     assert_shows(torch.utils.data.Subset(ImageFolder(tmp_path), [0]), on_white(RGB))
+    assert_shows(ImageFolder(tmp_path, Compose([ToTensor()])), on_white(RGB))
 
 
 PREMULTIPLIED = np.dstack([RGB * (ALPHA / 255), ALPHA])

@@ -65,11 +65,13 @@ def locate(dataset: Any, row: int) -> tuple[Any, int]:
 
 def is_plain_image_folder(dataset: Any) -> bool:
     """Whether the files can be read directly. torchvision's loader drops alpha and depth."""
+    transform = getattr(dataset, "transform", None)
+    steps = [] if transform is None else getattr(transform, "transforms", [transform])
     return (
         type(dataset).__module__.startswith("torchvision.")
         and getattr(getattr(dataset, "loader", None), "__name__", None) == "default_loader"
         and hasattr(dataset, "samples")
-        and dataset.transform is None
+        and all(type(step).__name__ in ("ToTensor", "PILToTensor", "ToImage") for step in steps)
     )
 
 

@@ -83,12 +83,13 @@ def _passed_on(
 
 def _of_parts(dataset: Any, rows: Sequence[int]) -> Labels:
     """The labels of a Subset or a ConcatDataset, from the data sets that it is made of."""
-    places = [locate(dataset, row) for row in rows]
-    owners = [id(part) for part, _ in places]
-    parts = {
-        key: read_labels(part, [row for other, row in places if other is part])
-        for key, part in {id(part): part for part, _ in places}.items()
-    }
+    owners = []
+    wanted: dict[int, tuple[Any, list[int]]] = {}
+    for row in rows:
+        part, inner_row = locate(dataset, row)
+        owners.append(id(part))
+        wanted.setdefault(id(part), (part, []))[1].append(inner_row)
+    parts = {key: read_labels(*part_and_rows) for key, part_and_rows in wanted.items()}
     lists = [part.classes for part in parts.values()]
     classes = lists[0] if lists else None
     if any(names != classes for names in lists):  # Each part numbers its classes in its own way.

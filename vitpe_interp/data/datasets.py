@@ -53,7 +53,7 @@ def read_dataset(dataset: Any) -> Images:
     title = "a list of images" if isinstance(dataset, list | tuple) else f"the data set {kind}"
     labels = read_labels(dataset, range(len(dataset)))
     # These are read in parallel, and named in messages.
-    if is_plain_image_folder(dataset) and dataset.target_transform is None:
+    if is_plain_image_folder(dataset) and dataset.transform is dataset.target_transform is None:
         images = read_files([str(Path(path).absolute()) for path, _ in dataset.samples], title)
     else:
         images = Images(DatasetSource(dataset, labels.carried), np.arange(len(dataset)), title)
