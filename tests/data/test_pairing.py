@@ -112,6 +112,13 @@ def test_numbers_and_gaps_in_a_csv(tmp_path, table, cells, labels, classes):
     assert (images.raw_labels.tolist(), images.classes) == (labels, classes)
 
 
+def test_names_that_look_alike_are_one_class(tmp_path, table):
+    cells = [" café", unicodedata.normalize("NFD", "café"), ""]
+    table[:3].assign(label=cells).to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    images = load_images(tmp_path / "a.jsonl")
+    assert (images.raw_labels.tolist(), images.classes) == ([0, 0, -1], ("café",))
+
+
 def test_gaps_in_pandas(table):
     for dtype in (float, "Int64"):
         images = load_images(table.path[:3], labels=pd.Series([4, None, 0], dtype=dtype))

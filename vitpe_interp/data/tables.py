@@ -1,6 +1,7 @@
 """Label tables: reading one, and finding its files and its labels."""
 
 import re
+import unicodedata
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,8 +37,8 @@ def read_table(path: Path) -> pd.DataFrame:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except Exception as error:  # Each reader has error types of its own.
         raise ValueError(
-            f"Cannot read {path}: {str(error).strip().rstrip('.')}. A label table starts with the "
-            "names of its columns, and then has one row an image."
+            f"Cannot read {path}: {str(error).strip().rstrip('.')}. A CSV starts with the names of "
+            "its columns and has one row an image. JSON Lines has one object a line."
         ) from error
     return table.dropna(how="all")
 
@@ -95,10 +96,18 @@ def missing_column(table: pd.DataFrame, name: str, title: str) -> ValueError:
 
 def parse_labels(labels: "pd.Series[Any]") -> "pd.Series[Any]":
     """Labels from a file: numbers if all of them spell one or are missing, or else as they are."""
+    labels = labels.astype(object).map(_tidy)
     given = labels[labels.notna() & ~labels.isin(_NO_NUMBER)]
     if len(given) and all(isinstance(cell, str) and _NUMBER.fullmatch(cell) for cell in given):
         return pd.to_numeric(labels, errors="coerce")
     return labels
+
+
+def _tidy(cell: Any) -> Any:
+    """Names that look the same are one class, and a blank is no label."""
+    if isinstance(cell, str):
+        return unicodedata.normalize("NFC", cell.strip()) or None
+    return cell
 
 
 def paths_of(table: pd.DataFrame, path: Path) -> list[Path]:
