@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from types import UnionType
 from typing import Any, Literal, Self, get_args, get_origin
 
 from vitpe_interp.errors import require_choice, require_positive
 
 Size = int | Sequence[int]
+ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+
+_ADDED_LATER = {"added_later": True}  # at its default, such a field leaves stored hashes alone
 
 
 def height_width(size: Size) -> tuple[int, int]:
@@ -118,7 +121,11 @@ class HookedViTConfig:
         layer_scale: Whether attention and MLP outputs have a learned gain a channel.
         dropout: Applied to the embedding and to what blocks write, in training only.
         preprocessing: By default, cover `image_size`, crop the centre and scale to [-1, 1].
+        why_no_preprocessing: Set where a checkpoint's preprocessing is not known, which is then
+            refused and not guessed. Setting `preprocessing` clears it.
         class_names: The name of each logit.
+        problem_type: What the head was trained for, in transformers' words. Only the default
+            has logits for a softmax.
         provenance: Free-form JSON: where the weights came from, or how they were trained.
     """
 
@@ -156,11 +163,17 @@ class HookedViTConfig:
     dropout: float = 0.0
 
     preprocessing: Preprocessing | None = field(default=None, repr=False)
+    why_no_preprocessing: str | None = field(default=None, repr=False, metadata=_ADDED_LATER)
     class_names: Sequence[str] | None = field(default=None, repr=False)
+    problem_type: ProblemType = field(
+        default="single_label_classification", repr=False, metadata=_ADDED_LATER
+    )
     provenance: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         _normalise_fields(self)
+        if self.preprocessing is not None:
+            object.__setattr__(self, "why_no_preprocessing", None)
         sizes = ("patch_size", "d_model", "n_layers", "n_heads", "d_mlp")
         require_positive(**{name: getattr(self, name) for name in sizes})
         self.grid_of(*height_width(self.image_size))
@@ -213,10 +226,36 @@ class HookedViTConfig:
 
     @property
     def transform(self) -> Preprocessing:
-        """`preprocessing`, or its default."""
+        """`preprocessing`, or its default. Where it is not known, this raises a `ValueError`."""
+        if self.why_no_preprocessing is not None:
+            raise ValueError(
+                f"This model's preprocessing is not known. {self.why_no_preprocessing} Load it "
+                "with preprocessing=, as a vi.Preprocessing or an image processor of transformers."
+            )
         height, width = height_width(self.image_size)
         resize = height if height == width else (height, width)
         return self.preprocessing or Preprocessing(resize=resize, cover=True, crop=(height, width))
+
+    def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
+        """A copy with other preprocessing, for the same weights.
+
+        Args:
+            preprocessing: It must yield one size, which the patch size divides.
+
+        Returns:
+            A config whose `image_size` is that size. Its tables keep their stored grid.
+        """
+        stretches = isinstance(preprocessing.resize, Sequence) and not preprocessing.cover
+        if preprocessing.crop is None and not stretches:
+            raise ValueError(
+                "This preprocessing keeps each image's aspect, so sizes would differ. Add a crop."
+            )
+        size = height_width(preprocessing.crop or preprocessing.resize)
+        if size == height_width(self.image_size):
+            return replace(self, preprocessing=preprocessing)
+        return replace(
+            self, preprocessing=preprocessing, image_size=size, table_grid=self.stored_grid
+        )
 
     def grid_of(self, height: int, width: int) -> tuple[int, int]:
         """(rows, columns) of patches in an image of this size."""

@@ -45,7 +45,13 @@ def transformers_model(name, init=None, **options):
 
 def timm_model(name, **options):
     sizes = {"img_size": 16, "patch_size": 4, "embed_dim": 32, "depth": 3, "num_heads": 2}
-    return randomised(timm.create_model(name, **sizes | {"num_classes": 5} | options))
+    arguments = sizes | {"num_classes": 5} | options
+    module = randomised(timm.create_model(name, **arguments))
+    # Older releases of timm do not remember these, and `save` needs them.
+    module.built_with = {
+        key: arguments[key] for key in arguments.keys() - {"num_classes", "pretrained_cfg_overlay"}
+    }
+    return module
 
 
 def save(module, folder, **options):
@@ -53,11 +59,16 @@ def save(module, folder, **options):
     if hasattr(module, "save_pretrained"):
         module.save_pretrained(folder, **options)
     else:
-        if hasattr(
-            module, "patch_embed"
-        ):  # or a model that takes any size is saved at its usual one
-            options["data_config"] = {"input_size": (3, *module.patch_embed.img_size)}
-        save_for_hf(module, folder, safe_serialization=True, **options)
+        save_for_hf(
+            module,
+            folder,
+            model_args=getattr(module, "built_with", None),
+            safe_serialization=True,
+            **options,
+        )
+        if hasattr(module, "patch_embed"):  # a model that takes any size is saved at its usual one
+            path, size = folder / "config.json", {"input_size": (3, *module.patch_embed.img_size)}
+            edit_json(path, pretrained_cfg=json.loads(path.read_text())["pretrained_cfg"] | size)
     return folder
 
 

@@ -1,23 +1,30 @@
 """Where checkpoints come from, and what is said when they cannot be had."""
 
+import argparse
 import copy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import MagicMock
 
-import huggingface_hub
+import peft
 import pytest
 import torch
-from huggingface_hub import errors
-from safetensors.torch import load_file
+import transformers
+from safetensors.torch import load_file, save_file
 
 import vitpe_interp as vi
-from tests.checkpoints.oracles import save, timm_model, transformers_model
-from vitpe_interp.checkpoints.load import read_checkpoint, read_module
-
-COMMIT = "a" * 40
+from tests.checkpoints.oracles import (
+    NATIVE,
+    TOLERANCE,
+    edit_json,
+    save,
+    timm_model,
+    transformers_model,
+    worst_error,
+)
+from tests.helpers import pixels, relative_error
+from vitpe_interp.checkpoints.load import read_checkpoint
 
 
 @pytest.fixture
@@ -108,83 +115,120 @@ def test_a_transformers_folder_imports_neither_library(folder):
     subprocess.run([sys.executable, "-c", script, folder], check=True)
 
 
-class FakeHub:
-    """Serves `folder` into a cache with the real layout, or raises `failure`."""
-
-    def __init__(self, folder, cache):
-        self.folder, self.cache = folder, cache / "models--someone--model"
-        self.failure, self.requests = None, []
-
-    def download(self, repo, name, revision):
-        self.requests.append((name, revision))
-        if self.failure:
-            raise self.failure
-        for part in ("refs", f"snapshots/{COMMIT}", f".no_exist/{COMMIT}"):
-            (self.cache / part).mkdir(parents=True, exist_ok=True)
-        (self.cache / "refs" / "main").write_text(COMMIT)
-        if not (self.folder / name).exists():
-            (self.cache / ".no_exist" / COMMIT / name).touch()
-            raise errors.RemoteEntryNotFoundError("404", response=MagicMock())
-        return str(shutil.copy(self.folder / name, self.cache / "snapshots" / COMMIT))
-
-
-@pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
-    fake = FakeHub(folder, tmp_path / "cache")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fake.download)
-    return fake
+@pytest.mark.parametrize(
+    ("prefix", "nest", "file"),
+    [
+        ("_orig_mod.", None, "pytorch_model.bin"),
+        ("module.", "state_dict", "pytorch_model.bin"),
+        ("_orig_mod.module.", "model", "model.pth"),
+        ("module.", "state_dict_ema", "pytorch_model.pth"),
+    ],
+)
+def test_weights_as_training_scripts_leave_them(prefix, nest, file, tmp_path):
+    module = timm_model("vit_tiny_patch16_224")
+    (save(module, tmp_path) / "model.safetensors").unlink()
+    content = {prefix + key: tensor for key, tensor in module.state_dict().items()}
+    if nest:
+        other = {"model": {key: 2 * tensor for key, tensor in content.items()}}
+        content = other | {nest: content, "epoch": 3, "args": argparse.Namespace(lr=0.1)}
+    torch.save(content, tmp_path / file)
+    assert (
+        worst_error(vi.HookedViT.from_pretrained(tmp_path), module, pixels(2, NATIVE)) < TOLERANCE
+    )
 
 
-def test_files_come_from_one_commit_and_then_from_the_cache(hub, folder):
-    as_bin(folder)
-    assert read_checkpoint("someone/model")[0].provenance == {"source": "someone/model"}
-    assert {revision for _, revision in hub.requests[1:]} == {COMMIT}
-    hub.requests.clear()
-    assert_same_weights("someone/model", folder)
-    assert not hub.requests
+def test_weights_of_a_model_whose_blocks_were_compiled(tmp_path):
+    module, compiled = timm_model("vit_tiny_patch16_224"), timm_model("vit_tiny_patch16_224")
+    compiled.blocks = torch.nn.Sequential(*map(torch.compile, compiled.blocks))
+    save_file(compiled.state_dict(), save(module, tmp_path) / "model.safetensors")
+    assert (
+        worst_error(vi.HookedViT.from_pretrained(tmp_path), module, pixels(2, NATIVE)) < TOLERANCE
+    )
 
 
-def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, folder):
-    (folder / "config.json").write_text('{"model_type": "swin"}')
-    with pytest.raises(ValueError, match="swin"):
-        read_checkpoint("someone/model")
-    assert hub.requests == [("config.json", None)]
+def test_a_weight_stored_with_and_without_a_prefix_is_refused(folder):
+    path = as_bin(folder) / "pytorch_model.bin"
+    torch.save(torch.load(path) | {"module.classifier.bias": torch.ones(2)}, path)
+    with pytest.raises(ValueError, match="twice"):
+        read_checkpoint(folder)
+
+
+def test_a_config_that_names_its_weights(folder):
+    doubled = {key: 2 * tensor for key, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(doubled, folder / "ema.safetensors", metadata={"format": "pt"})
+    edit_json(folder / "config.json", transformers_weights="ema.safetensors")
+    module = transformers.ViTForImageClassification.from_pretrained(folder)
+    assert torch.equal(module.classifier.bias, doubled["classifier.bias"])
+    assert worst_error(vi.HookedViT.from_pretrained(folder), module, pixels(2, NATIVE)) < TOLERANCE
+
+
+def test_bare_weights_are_shown_the_way_to_from_model(tmp_path):
+    weights = timm_model("vit_tiny_patch16_224").state_dict()
+    torch.save(weights, tmp_path / "last.pth")
+    for name in (tmp_path / "last.pth", tmp_path):
+        with pytest.raises(OSError, match=r"load the state dict into it.*from_model"):
+            vi.HookedViT.from_pretrained(name)
+    with pytest.raises(TypeError, match=r"not OrderedDict.*load the state dict into it"):
+        vi.HookedViT.from_model(weights)
+
+
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
+@pytest.mark.parametrize("beside_base", [True, False])
+def test_an_adapter_is_refused_and_the_advice_works(beside_base, folder, tmp_path):
+    cls, x = transformers.ViTForImageClassification, pixels(2, NATIVE)
+    base = cls.from_pretrained(folder)
+    targets = [name for name, _ in base.named_modules() if name.endswith(("v_proj", "value"))]
+    lora = peft.LoraConfig(
+        r=2, target_modules=targets, init_lora_weights=False, modules_to_save=["classifier"]
+    )
+    tuned = peft.get_peft_model(base, lora).eval()
+    with torch.no_grad():
+        for parameter in filter(lambda each: each.requires_grad, tuned.parameters()):
+            parameter.mul_(2)
+    tuned.save_pretrained(adapter := folder if beside_base else tmp_path / "adapter")
+    with pytest.raises(ValueError, match=r"adapter.*merge_and_unload"):
+        vi.HookedViT.from_pretrained(adapter)
+    for live in (tuned, cls.from_pretrained(adapter)):
+        with pytest.raises(ValueError, match=r"adapter.*merge_and_unload"):
+            vi.HookedViT.from_model(live)
+    merged = peft.PeftModel.from_pretrained(cls.from_pretrained(folder), adapter).merge_and_unload()
+    assert relative_error(vi.HookedViT.from_model(merged)(x), tuned(x).logits) < TOLERANCE
+
+
+def test_a_subfolder_and_a_revision_of_a_folder(folder):
+    model = vi.HookedViT.from_pretrained(folder.parent, subfolder="model", revision="main")
+    module = transformers.ViTForImageClassification.from_pretrained(folder)
+    assert worst_error(model, module, pixels(2, NATIVE)) < TOLERANCE
+    assert model.cfg.provenance == {"source": str(folder.parent), "subfolder": "model"}
+    with pytest.raises(ValueError, match="is a folder, so revision='step100'"):
+        vi.HookedViT.from_pretrained(folder, revision="step100")
+    with pytest.raises(OSError, match=r"no folder .*step100"):
+        vi.HookedViT.from_pretrained(folder, subfolder="step100")
+
+
+def test_a_dtype_by_name(tmp_path):
+    save(transformers_model("ViTModel").bfloat16(), tmp_path)
+    for name, dtype in {"float16": torch.half, "torch.double": torch.double}.items():
+        assert vi.HookedViT.from_pretrained(tmp_path, dtype=name).dtype == dtype
+    assert vi.HookedViT.from_pretrained(tmp_path, dtype="auto").dtype == torch.bfloat16
+    for wrong in ("fp16", "int8", "nn", torch.int8):
+        with pytest.raises(ValueError, match="dtype is float16"):
+            vi.HookedViT.from_pretrained(tmp_path, dtype=wrong)
 
 
 @pytest.mark.parametrize(
-    ("failure", "message"),
+    ("name", "options"),
     [
-        (errors.RepositoryNotFoundError("404", response=MagicMock()), "neither a folder nor"),
-        (errors.GatedRepoError("403", response=MagicMock()), "is gated"),
-        (errors.LocalEntryNotFoundError("no route"), r"config\.json .*network.*no route"),
+        ("DeiTForImageClassificationWithTeacher", {}),
+        ("BeitForImageClassification", {"use_relative_position_bias": True}),
     ],
 )
-def test_a_failed_download(hub, failure, message):
-    hub.failure = failure
-    with pytest.raises(OSError, match=f"someone/model.*{message}"):
-        read_checkpoint("someone/model")
-
-
-def test_preprocessing_is_not_guessed_when_the_hub_is_out_of_reach(hub):
-    module = transformers_model("ViTModel")
-    module.config.name_or_path = "someone/model"
-    hub.failure = errors.LocalEntryNotFoundError("no route")
-    with pytest.raises(OSError, match=r"processor_config\.json.*name_or_path"):
-        read_module(module)
-    hub.failure = errors.RepositoryNotFoundError("404", response=MagicMock())
-    assert read_module(module)[0].image_size == (16, 16)
-
-
-def test_a_cached_file_of_a_tokenizer_does_not_hide_the_image_processor(hub, folder):
-    (folder / "processor_config.json").write_text("{}")
-    (folder / "preprocessor_config.json").write_text('{"size": 12}')
-    hub.download("someone/model", "processor_config.json", None)
-    assert read_checkpoint("someone/model")[0].image_size == (12, 12)
-
-
-def test_a_path_is_never_a_hub_id(hub):
-    for name in (Path("someone/model"), "./someone/model", "someone/model/"):
-        with pytest.raises(OSError, match="There is no folder"):
-            read_checkpoint(name)
-    assert not hub.requests
+def test_double_precision_is_not_rounded(name, options, tmp_path):
+    module = transformers_model(name, **options).double()
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.fill_(1 / 3)
+    stored = vi.HookedViT.from_pretrained(save(module, tmp_path), dtype="float64")
+    for model in (stored, vi.HookedViT.from_model(module)):
+        values = torch.cat([parameter.flatten() for parameter in model.parameters()])
+        assert set(values.tolist()) <= {0, 1 / 3, 1 / 6}  # absent biases, and the mean of two heads

@@ -6,7 +6,7 @@ import torch
 import vitpe_interp as vi
 from tests.checkpoints.oracles import edit_json, save, transformers_model
 from tests.helpers import SCHEMES, pixels, small_model
-from vitpe_interp.checkpoints import files, native
+from vitpe_interp.checkpoints import names, native
 from vitpe_interp.checkpoints.load import read_checkpoint
 from vitpe_interp.config import Preprocessing
 
@@ -42,6 +42,23 @@ def test_half_precision_is_stored_as_it_is_and_takes_fp32_images(dtype, tmp_path
     assert torch.equal(
         vi.HookedViT.from_pretrained(tmp_path, dtype=dtype)(pixels()), model(pixels())
     )
+
+
+def test_hooks_and_interventions_are_not_silently_left_out_of_a_save(tmp_path):
+    model, hook = small_model(), ("blocks.0.hook_resid_pre", lambda x, hook: 2 * x)
+    for scope, named in [
+        (model.intervene(vi.AblatePE()), "AblatePE"),
+        (model.hooks([hook]), "pre"),
+    ]:
+        with scope, pytest.raises(ValueError, match=f"cannot keep.*{named}"):
+            model.save_pretrained(tmp_path)
+    model.add_hook(*hook, is_permanent=True)
+    with pytest.raises(ValueError, match=r"cannot keep.*including_permanent"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+    model.reset_hooks(including_permanent=True)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(vi.HookedViT.from_pretrained(tmp_path)(pixels()), model(pixels()))
 
 
 def test_weights_of_another_model_with_the_same_shapes_are_detected(tmp_path):
@@ -109,11 +126,11 @@ def test_another_librarys_checkpoint_is_not_replaced(removed, tmp_path):
 
 
 def test_shipped_models_are_found_by_listing_their_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "SHIPPED", tmp_path / "shipped")
-    monkeypatch.setattr(files, "Hub", None)
+    monkeypatch.setattr(names, "SHIPPED", tmp_path / "shipped")
+    monkeypatch.setattr(names, "Hub", None)
     monkeypatch.chdir(tmp_path)
     for scheme in ("rope", "none"):
-        small_model(scheme).half().save_pretrained(files.SHIPPED / f"cifar10-{scheme}")
+        small_model(scheme).half().save_pretrained(names.SHIPPED / f"cifar10-{scheme}")
     (tmp_path / "cifar10-rope").mkdir()  # such as a report's output folder
     cfg, _ = read_checkpoint("cifar10-rope")
     assert (cfg.pos_encoding, cfg.provenance) == ("rope", {"source": "cifar10-rope"})

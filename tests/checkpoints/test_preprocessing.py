@@ -1,6 +1,7 @@
 """Each checkpoint's preprocessing, against its library's own."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +11,15 @@ import transformers
 from PIL import Image
 
 import vitpe_interp as vi
-from tests.checkpoints.oracles import save, timm_model, transformers_model
+from tests.checkpoints.oracles import (
+    NATIVE,
+    TOLERANCE,
+    save,
+    timm_model,
+    transformers_model,
+    worst_error,
+)
+from tests.helpers import pixels
 
 RNG = np.random.default_rng(0)
 IMAGES = [
@@ -63,23 +72,75 @@ def test_a_processor_saved_together_with_a_tokenizer(tmp_path):
     assert_same_pixels(vi.HookedViT.from_pretrained(tmp_path), processed(processor))
 
 
+@pytest.mark.parametrize("name", ["ViTModel", "Dinov2Model", "CLIPVisionModel"])
+def test_a_missing_processor_is_not_guessed(name, tmp_path):
+    module, x = transformers_model(name), pixels(2, NATIVE)
+    vi.HookedViT.from_model(module).save_pretrained(tmp_path / "ours")
+    processor = transformers.ViTImageProcessorPil(size=12, image_mean=[0.1, 0.2, 0.3])
+    processor.save_pretrained(tmp_path)  # where a Trainer leaves it, above its checkpoints
+    for load in (
+        partial(vi.HookedViT.from_model, module),
+        partial(vi.HookedViT.from_pretrained, save(module, tmp_path / "checkpoint-1")),
+        partial(vi.HookedViT.from_pretrained, tmp_path / "ours"),
+    ):
+        assert worst_error(load(), module, x) < TOLERANCE
+        with pytest.raises(ValueError, match=r"no image processor.*preprocessing="):
+            load().preprocess(IMAGES)
+        with pytest.raises(ValueError, match="preprocessing="):
+            vi.measure(load(), IMAGES, vi.SSDC())
+        told = load(preprocessing=processor)
+        assert_same_pixels(told, processed(processor))
+        assert worst_error(told, module, told.preprocess(IMAGES)) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["deit_tiny_patch16_224", "vit_small_patch16_rope_mixed_ape_224"])
+def test_given_preprocessing_replaces_the_checkpoints_own(name, tmp_path):
+    mean, std = (0.1, 0.2, 0.3), (0.4, 0.5, 0.6)
+    given = vi.Preprocessing(resize=24, crop=24, mean=mean, std=std)
+    transform = timm.data.create_transform(
+        24, interpolation="bicubic", mean=mean, std=std, crop_pct=1
+    )
+    model = vi.HookedViT.from_pretrained(save(timm_model(name), tmp_path), preprocessing=given)
+    x = torch.stack([transform(image) for image in IMAGES])
+    assert_same_pixels(model, x)
+    assert worst_error(model, timm_model(name, dynamic_img_size=True), x) < TOLERANCE
+
+
 @pytest.mark.parametrize(
-    ("name", "kind"),
+    ("given", "error", "message"),
     [
-        ("ViTModel", "ViT"),
-        ("DeiTModel", "DeiT"),
-        ("BeitModel", "Beit"),
-        ("CLIPVisionModel", "CLIP"),
+        ({"resize": 32}, TypeError, "not dict"),
+        (vi.Preprocessing(resize=32), ValueError, "Add a crop"),
+        (vi.Preprocessing(resize=(30, 30)), ValueError, "does not divide"),
+        (transformers.ConvNextImageProcessorPil(), ValueError, "ConvNext.* is not supported"),
     ],
 )
-def test_with_no_processor_the_family_has_a_default(name, kind):
-    model = vi.HookedViT.from_model(transformers_model(name, image_size=224, patch_size=32))
-    assert_same_pixels(model, processed(getattr(transformers, f"{kind}ImageProcessorPil")()))
+def test_given_preprocessing_that_cannot_work(given, error, message):
+    with pytest.raises(error, match=message):
+        vi.HookedViT.from_pretrained("cifar10-rope", preprocessing=given)
+
+
+def test_timm_preprocessing_that_is_absent_or_not_implemented():
+    bare = timm.models.VisionTransformer(16, 4, embed_dim=32, depth=2, num_heads=2)
+    padded = timm_model("vit_tiny_patch16_224", pretrained_cfg_overlay={"crop_mode": "border"})
+    for module, named in [(bare, "no pretrained_cfg"), (padded, "border")]:
+        model = vi.HookedViT.from_model(module)
+        assert worst_error(model, module, pixels(2, NATIVE)) < TOLERANCE
+        with pytest.raises(ValueError, match=f"{named}.*preprocessing="):
+            model.preprocess(IMAGES)
+
+
+def test_a_file_that_names_no_class_is_read_as_by_the_auto_class(tmp_path):
+    path = save(transformers_model("Dinov2Model"), tmp_path) / "preprocessor_config.json"
+    path.write_text(json.dumps({"size": {"shortest_edge": 20}, "crop_size": 16}))
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
+    assert_same_pixels(vi.HookedViT.from_pretrained(tmp_path), processed(processor))
 
 
 def test_dinov3_differs_only_by_rounding_to_bytes():
-    model = vi.HookedViT.from_model(transformers_model("DINOv3ViTModel", image_size=224))
-    expected = processed(transformers.DINOv3ViTImageProcessor())
+    processor = transformers.DINOv3ViTImageProcessor()
+    model = vi.HookedViT.from_model(transformers_model("DINOv3ViTModel"), preprocessing=processor)
+    expected = processed(processor)
     assert (model.preprocess(IMAGES) - expected).abs().max() < 1.05 / 255 / 0.224
 
 
@@ -91,13 +152,18 @@ def test_dinov3_differs_only_by_rounding_to_bytes():
         ({"rescale_factor": 1}, "rescale_factor"),
         ({"size": {"longest_edge": 16}}, "longest_edge"),
         ({"size": {"shortest_edge": 16}}, "shortest_edge"),
+        ({"size": {"height": 18, "width": 30}}, "does not divide"),
+        ({"use_square_size": True}, "use_square_size"),
+        ([], "not an object"),
     ],
 )
-def test_other_preprocessing_is_refused_by_name(options, named, tmp_path):
-    path = save(transformers_model("ViTModel"), tmp_path) / "preprocessor_config.json"
-    path.write_text(json.dumps(options))
-    with pytest.raises(ValueError, match=f"{named}.* is not supported"):
-        vi.HookedViT.from_pretrained(tmp_path)
+def test_a_processor_that_cannot_be_followed_blocks_only_preprocessing(options, named, tmp_path):
+    module = transformers.ViTModel.from_pretrained(save(transformers_model("ViTModel"), tmp_path))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(options))
+    for model in (vi.HookedViT.from_pretrained(tmp_path), vi.HookedViT.from_model(module)):
+        assert worst_error(model, module, pixels(2, NATIVE)) < TOLERANCE
+        with pytest.raises(ValueError, match=f"image processor.*{named}.*preprocessing="):
+            model.preprocess(IMAGES)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from PIL import Image
 
 import vitpe_interp as vi
 from tests.checkpoints.oracles import TOLERANCE, worst_error
+from tests.helpers import pixels
 
 TINY, DINOV2 = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", "facebook/dinov2-small"
 VIT_B = "google/vit-base-patch16-224"
@@ -54,3 +55,11 @@ def test_agrees_with_its_library(name, stored_grid, eps, antialias, top_class):
     assert all(map(torch.equal, live.parameters(), model.parameters()))
     with pytest.raises(ValueError, match="does not divide"):
         model(x[..., :-1])
+
+
+def test_a_bare_timm_name():
+    name, x = TINY.removeprefix("timm/"), pixels(1, (224, 224))
+    module = timm.create_model(name, pretrained=True).eval()
+    model = vi.HookedViT.from_pretrained(name)
+    assert worst_error(model, module, x) < TOLERANCE
+    assert model.cfg == vi.HookedViT.from_pretrained(TINY).cfg

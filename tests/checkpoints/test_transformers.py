@@ -205,6 +205,26 @@ def test_other_architectures_are_refused_with_the_list(tmp_path):
         vi.HookedViT.from_model(module)
 
 
+def test_mae_weights_in_a_plain_vit(tmp_path):
+    save(transformers_model("ViTMAEModel"), tmp_path)
+    module = transformers.ViTModel.from_pretrained(tmp_path, add_pooling_layer=False)
+    assert worst_error(vi.HookedViT.from_model(module), module, pixels(2, NATIVE)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["MeanPooledViT"]}, "MeanPooledViT is not one of transformers"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config=.*fp8"),
+    ],
+)
+def test_a_checkpoint_that_needs_other_code_is_refused(changes, message, tmp_path):
+    save(transformers_model("ViTForImageClassification"), tmp_path)
+    edit_json(tmp_path / "config.json", **changes)
+    with pytest.raises(ValueError, match=message):
+        read_checkpoint(tmp_path)
+
+
 def test_a_subclass_is_refused():
     class Mine(transformers.ViTModel):
         pass

@@ -1,19 +1,20 @@
-"""Finding a checkpoint's files: in a folder, among the shipped models, or on the hub."""
+"""The files of a checkpoint, wherever they are, and the tensors in them."""
 
+import argparse
 import pickle
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import final
+from typing import Any, final
 
 import torch
 from torch import Tensor
 
-from vitpe_interp.errors import unknown
-from vitpe_interp.storage import StrPath, read_json, read_tensors
+from vitpe_interp.storage import read_json, read_tensors
 
 CONFIG = "config.json"
+ADAPTER = "adapter_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHT_FILES = (
     WEIGHTS,
@@ -21,9 +22,16 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-SHIPPED = Path(__file__).parent / "shipped"
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+FOR_BARE_WEIGHTS = (
+    "Weights alone do not tell the architecture: build the model with timm or transformers, load "
+    "the state dict into it, and call HookedViT.from_model(module, preprocessing=...)."
+)
+
+# Where a training script nests its state dict, in timm's order of preference.
+_NESTS = ("state_dict_ema", "model_ema", "state_dict", "model")
+# What DataParallel, torch.compile (of single blocks too) and TimmWrapperModel add to keys.
+_WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.|timm_model\.)+|(?<=\.)_orig_mod\.")
 
 
 class Files(ABC):
@@ -33,6 +41,10 @@ class Files(ABC):
     def find(self, *names: str) -> Path | None:
         """The first of `names` that the checkpoint has."""
 
+    def origin(self) -> dict[str, str]:
+        """What provenance needs, beside the name, to find these files again."""
+        return {}
+
     def require(self, *names: str) -> Path:
         if path := self.find(*names):
             return path
@@ -40,9 +52,9 @@ class Files(ABC):
             f"{self} is not a whole checkpoint: it has no {' or '.join(names)}."
         )
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Every stored tensor, from one file or from shards."""
-        path = self.require(*WEIGHT_FILES)
+    def tensors(self, *names: str) -> dict[str, Tensor]:
+        """Every tensor in the first of `names`, a file of weights or an index of shards."""
+        path = self.require(*names)
         if path.suffix != ".json":
             return _read_weights(path)
         shard_of = read_json(path).get("weight_map")
@@ -64,88 +76,25 @@ class Folder(Files):
         return str(self.path)
 
 
-@final
-class Hub(Files):
-    """A model on the Hugging Face hub. The network is asked only for what the cache lacks."""
-
-    def __init__(self, repo: str) -> None:
-        self.repo = repo
-        self.revision: str | None = None
-
-    def find(self, *names: str) -> Path | None:
-        from huggingface_hub import try_to_load_from_cache
-
-        # Each answer is a path, None for "not known", or a marker for "known not to exist".
-        cached = {n: try_to_load_from_cache(self.repo, n, revision=self.revision) for n in names}
-        found = next((path for path in cached.values() if isinstance(path, str)), None)
-        for name in names:
-            if found is None and cached[name] is None:
-                found = self._download(name)
-        if found is None:
-            return None
-        self.revision = self.revision or Path(found).parent.name  # all files from one commit
-        return Path(found)
-
-    def _download(self, name: str) -> str | None:
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return hf_hub_download(self.repo, name, revision=self.revision)
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except errors.GatedRepoError as error:
-            raise PermissionError(
-                f"{self.repo} is gated. Accept its terms on the hub, then run `hf auth login`."
-            ) from error
-        except errors.RepositoryNotFoundError as error:
-            raise FileNotFoundError(
-                f"{self.repo!r} is neither a folder nor a model on the Hugging Face hub. "
-                "If it is private, run `hf auth login`."
-            ) from error
-        except Exception as error:  # a broken transfer raises the HTTP client's own types
-            reason = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise OSError(
-                f"{self.repo!r} is not a folder, its {name} is not in the hub cache, and the "
-                f"download failed. Check the name and the network. ({reason})"
-            ) from error
-
-    def __str__(self) -> str:
-        return self.repo
-
-
-def shipped_models() -> list[str]:
-    """The names of the models that come with the package."""
-    return sorted(path.parent.name for path in SHIPPED.glob(f"*/{CONFIG}"))
-
-
-def locate(name: StrPath) -> Files:
-    """What `name` means: a checkpoint's folder, else a shipped model, else a hub id."""
-    path = Path(name).expanduser()
-    if name in shipped_models() and not (path / CONFIG).exists():
-        return Folder(SHIPPED / path)
-    if name and path.is_dir():
-        return Folder(path)
-    if path.is_file():
-        raise NotADirectoryError(
-            f"{path} is a file. Give the folder with {CONFIG} and the weights."
-        )
-    if isinstance(name, str) and _HUB_ID.fullmatch(name):
-        return Hub(name)
-    if isinstance(name, str) and re.fullmatch(r"[\w.-]*", name):
-        raise FileNotFoundError(
-            "A model is a folder, a hub id such as 'facebook/dinov2-small', or a shipped model. "
-            + unknown("model", name, shipped_models())
-        )
-    raise FileNotFoundError(f"There is no folder {path}.")
-
-
 def _read_weights(path: Path) -> dict[str, Tensor]:
-    if path.suffix == ".safetensors":
-        return read_tensors(path)
+    stored = read_tensors(path) if path.suffix == ".safetensors" else _unpickled(path)
+    tensors = {_WRAPPER_PREFIXES.sub("", key): tensor for key, tensor in stored.items()}
+    if len(tensors) < len(stored):
+        raise ValueError(f"{path} holds a weight twice, with and without a wrapper's prefix.")
+    return tensors
+
+
+def _unpickled(path: Path) -> dict[str, Tensor]:
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals([argparse.Namespace]):  # a training script's flags
+            content: Any = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, EOFError, LookupError, OSError, RuntimeError) as error:
         raise ValueError(f"{path} is truncated, or holds something other than tensors.") from error
+    if isinstance(content, dict):
+        content = next((content[key] for key in _NESTS if content.get(key) is not None), content)
     if not isinstance(content, dict) or not all(isinstance(t, Tensor) for t in content.values()):
-        raise ValueError(f"{path} is not a state dict: it holds something other than tensors.")
+        raise ValueError(
+            f"{path} is not a state dict: it holds something other than tensors. Load the weights "
+            "into the timm or transformers model yourself, and call HookedViT.from_model."
+        )
     return content

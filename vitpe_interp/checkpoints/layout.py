@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vitpe_interp.config import HookedViTConfig
+from vitpe_interp.precision import widened
 
 Weights = dict[str, Tensor]
 
@@ -178,7 +179,7 @@ def _readout(cfg: HookedViTConfig, layout: Layout, stored: Stored) -> Weights:
             else (torch.eye(width), torch.zeros(width))
             for name in layout.head
         ]
-        weight, bias = torch.cat([w for w, _ in heads], 1), heads[0][1].float() + heads[1][1]
+        weight, bias = torch.cat([w for w, _ in heads], 1), widened(heads[0][1]) + heads[1][1]
         weights |= _module("head" if cfg.n_classes else "projection", (weight / 2, bias / 2))
     elif cfg.n_classes:
         weights |= _module("head", stored.affine(layout.head, cfg.n_classes, width))

@@ -1,13 +1,15 @@
 """The preprocessing that a transformers image processor describes."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from vitpe_interp.checkpoints.files import Files
 from vitpe_interp.checkpoints.layout import unsupported
-from vitpe_interp.config import Preprocessing, Size, height_width
+from vitpe_interp.config import HookedViTConfig, Preprocessing, Size, height_width
 from vitpe_interp.storage import read_json
 
 _COMMON = {
@@ -27,50 +29,62 @@ _OPENAI = {
 }
 _SHORT_SIDE = {"default_to_square": False, "do_center_crop": True}
 
-# What each processor class assumes of the options that its file leaves out. DINOv2 has no class
-# of its own: its entry is what its released checkpoints set.
+# What each processor class assumes of the options that its file leaves out.
 PROCESSORS: dict[str, dict[str, Any]] = {
     "ViT": _COMMON | {"resample": 2},
     "DeiT": _COMMON | {"size": 256, "do_center_crop": True},
     "Beit": _COMMON,
     "Bit": _COMMON | _SHORT_SIDE | _OPENAI,
     "CLIP": _COMMON | _SHORT_SIDE | _OPENAI,
-    "Dinov2": _COMMON | _SHORT_SIDE | _IMAGENET | {"size": 256},
     "DINOv3ViT": _COMMON | _IMAGENET | {"resample": 2},
 }
+_ONLY_VALUES = {"do_resize": True, "do_rescale": True, "do_pad": False, "use_square_size": False}
 _FILTERS: dict[int, Any] = dict(
     enumerate(["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"])
 )
 
 
-def processor_options(files: Files) -> dict[str, Any] | None:
-    """The options of a checkpoint's image processor, if it has one."""
-    joint, own = "processor_config.json", "preprocessor_config.json"
-    path = files.find(joint, own)
-    if path and path.name == joint:
-        options: dict[str, Any] | None = read_json(path).get("image_processor")
-        if options is not None:
-            return options
-        path = files.find(own)
-    return read_json(path) if path else None
+def with_processor(cfg: HookedViTConfig, files: Files, processor: str) -> HookedViTConfig:
+    """`cfg` with the preprocessing of the checkpoint's image processor, or with why it has none.
+
+    `processor` is the class to assume if the file names none.
+    """
+    try:
+        options = _stored_options(files)
+        return cfg if options is None else cfg.with_preprocessing(_parsed(options, processor))
+    except (TypeError, ValueError) as error:
+        return replace(cfg, why_no_preprocessing=f"Its image processor cannot be followed. {error}")
 
 
-def default_options(processor: str, image_size: Size) -> dict[str, Any]:
-    """A family's usual preprocessing, scaled to yield `image_size`."""
-    usual = PROCESSORS[processor]
-    height, width = height_width(image_size)
-    size = [side * usual["size"] // usual["crop_size"] for side in (height, width)]
-    return {"size": size[0] if height == width else size, "crop_size": (height, width)}
+def given_preprocessing(given: Any) -> Preprocessing | None:
+    """What a user passed as `preprocessing=`."""
+    if given is None or isinstance(given, Preprocessing):
+        return given
+    given = getattr(given, "image_processor", given)  # CLIP's processor holds a tokenizer too
+    if not hasattr(given, "to_json_string"):
+        raise TypeError(
+            "preprocessing is a vi.Preprocessing or an image processor of transformers, not "
+            f"{type(given).__name__}."
+        )
+    return _parsed(json.loads(given.to_json_string()), type(given).__name__)
 
 
-def preprocessing_of(given: Mapping[str, Any], processor: str) -> Preprocessing:
-    """`given` as a `Preprocessing`. `processor` is the class to assume if it names none."""
+def _stored_options(files: Files) -> dict[str, Any] | None:
+    """From the same file as in transformers."""
+    joint = files.find("processor_config.json")
+    if joint and (options := read_json(joint).get("image_processor")) is not None:
+        return dict(options)
+    own = files.find("preprocessor_config.json")
+    return read_json(own) if own else None
+
+
+def _parsed(given: Mapping[str, Any], processor: str) -> Preprocessing:
     if kind := given.get("image_processor_type") or given.get("feature_extractor_type"):
         processor = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", kind)
-        if processor not in PROCESSORS:
-            raise unsupported("image_processor_type", kind)
+    if processor not in PROCESSORS:
+        raise unsupported("image_processor_type", kind or processor)
     options = PROCESSORS[processor] | {k: v for k, v in given.items() if v is not None}
-    for option, only in {"do_resize": True, "do_rescale": True, "do_pad": False}.items():
+    for option, only in _ONLY_VALUES.items():
         if options.get(option, only) != only:
             raise unsupported(f"The image processor's {option}", options[option])
     if not math.isclose(options.get("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-5):

@@ -1,16 +1,21 @@
 """Reading timm's checkpoints and live models."""
 
+import copy
 import math
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from vitpe_interp.checkpoints import live
 from vitpe_interp.checkpoints.layout import Weights, convert, listed, unsupported
 from vitpe_interp.checkpoints.timm_families import plan
 from vitpe_interp.config import HookedViTConfig, Preprocessing, height_width
+
+_CLIP_EMBEDDING_WIDTHS = (512, 640, 768, 1024, 1280)
 
 
 def is_vit(architecture: str) -> bool:
@@ -55,13 +60,33 @@ def from_timm(model: Any, tensors: Mapping[str, Tensor]) -> tuple[HookedViTConfi
     size = model.patch_embed.img_size
     if model.dynamic_img_size and not pretrained.get("fixed_input_size", True):
         size = pretrained["input_size"][1:]
-    cfg = HookedViTConfig(
-        **settings,
-        image_size=height_width(size),
-        preprocessing=_preprocessing(pretrained, height_width(size)),
-        class_names=_class_names(pretrained, settings["n_classes"]),
-    )
+    n_outputs = settings["n_classes"]
+    names = _class_names(pretrained, n_outputs)
+    is_clip = "_clip_" in (pretrained.get("architecture") or "")
+    if is_clip and names is None and n_outputs in _CLIP_EMBEDDING_WIDTHS:
+        # timm stores CLIP's projection as a head, but an embedding is not logits.
+        settings |= {"n_classes": 0, "d_projection": n_outputs}
+        layout = replace(layout, projection="head")
+    cfg = HookedViTConfig(**settings, image_size=height_width(size), class_names=names)
+    try:
+        cfg = replace(cfg, preprocessing=_preprocessing(pretrained, height_width(size)))
+    except ValueError as error:
+        cfg = replace(cfg, why_no_preprocessing=str(error))
     return cfg, convert(cfg, layout, _with_fused_biases(tensors))
+
+
+def require_fresh_buffers(model: nn.Module) -> None:
+    """Refuse a live model whose rotary tables or key biases were edited."""
+    for path, part in model.named_modules():
+        if hasattr(part, "init_non_persistent_buffers"):
+            live.require_fresh_buffers(path, part, partial(_reset_copy, part))
+
+
+def _reset_copy(part: nn.Module) -> nn.Module:
+    fresh: Any = copy.deepcopy(part).cpu().float()
+    fresh.init_non_persistent_buffers()
+    module: nn.Module = fresh
+    return module
 
 
 def _with_fused_biases(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -76,9 +101,11 @@ def _with_fused_biases(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _preprocessing(pretrained: Mapping[str, Any], size: tuple[int, int]) -> Preprocessing:
     from timm.data.config import resolve_data_config
 
+    if "mean" not in pretrained:
+        raise ValueError("It has no pretrained_cfg, which is where timm keeps that.")
     data = resolve_data_config({"input_size": (3, *size)}, pretrained_cfg=dict(pretrained))
     if data["crop_mode"] not in ("center", "squash"):
-        raise unsupported("crop_mode", data["crop_mode"])
+        raise unsupported("Its crop_mode", data["crop_mode"])
     height, width = (math.floor(side / data["crop_pct"]) for side in size)
     return Preprocessing(
         resize=height if data["crop_mode"] == "center" and height == width else (height, width),

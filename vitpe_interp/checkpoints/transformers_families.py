@@ -22,7 +22,7 @@ class Family:
 
     Attributes:
         root: What precedes the backbone's keys in a checkpoint with a head.
-        processor: Its entry in `processors.PROCESSORS`.
+        processor: Its entry in `processors.PROCESSORS`, for a processor file that names no class.
         defaults: The options that `config.json` may leave out, where they differ from ViT's.
         plan: From options and stored tensors to the settings that are its own, and its layout.
     """
@@ -198,9 +198,10 @@ def _beit(options: Options, tensors: Tensors) -> Plan:
         shape = (rows * columns + 3, cfg.n_heads)
         tables = torch.zeros(cfg.n_layers, *shape)
         if shared:
-            tables += stored.take(f"encoder.{key}", *shape)
-        for layer in range(cfg.n_layers if own else 0):
-            tables[layer] += stored.take(f"encoder.layer.{layer}.attention.attention.{key}", *shape)
+            tables = tables + stored.take(f"encoder.{key}", *shape)
+        if own:
+            keys = [f"encoder.layer.{i}.attention.attention.{key}" for i in range(cfg.n_layers)]
+            tables = tables + torch.stack([stored.take(each, *shape) for each in keys])
         # transformers lays the table out as columns × rows and resizes it to rows × columns. On a
         # square grid that does nothing; on any other it is what the model was trained with.
         image = tables[:, :-3].unflatten(1, (columns, rows)).permute(0, 3, 1, 2)
@@ -255,13 +256,13 @@ FAMILIES = {
     "deit": Family(root="deit.", processor="DeiT", defaults={}, plan=_deit),
     "dinov2": Family(
         root="dinov2.",
-        processor="Dinov2",
+        processor="Bit",
         defaults=_DINOV2_DEFAULTS | {"patch_size": 14},
         plan=_dinov2,
     ),
     "dinov2_with_registers": Family(
         root="dinov2_with_registers.",
-        processor="Dinov2",
+        processor="Bit",
         defaults=_DINOV2_DEFAULTS | {"num_register_tokens": 4},
         plan=_dinov2_with_registers,
     ),

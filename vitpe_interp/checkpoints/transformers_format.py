@@ -1,14 +1,16 @@
 """Reading transformers' checkpoints and live models. Only a live one needs that library."""
 
 import copy
+import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vitpe_interp.checkpoints.layout import Weights, convert, unsupported
-from vitpe_interp.checkpoints.processors import default_options, preprocessing_of
+from vitpe_interp.checkpoints.live import require_fresh_buffers
 from vitpe_interp.checkpoints.transformers_families import FAMILIES, VIT_DEFAULTS
 from vitpe_interp.config import HookedViTConfig, height_width
 
@@ -23,13 +25,16 @@ _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
+_CLASSIFIER = re.compile(
+    r"(ViT|DeiT|Dinov2|Dinov2WithRegisters|Beit|CLIP)ForImageClassification(WithTeacher)?"
+)
 _SETTINGS_OF_PARTS = ("eps", "stride", "padding", "head_dim", "scale", "scaling", "is_causal")
 
 
 def from_transformers(
-    config: Mapping[str, Any], tensors: Mapping[str, Tensor], processor: Mapping[str, Any] | None
+    config: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> tuple[HookedViTConfig, Weights]:
-    """Our config and weights, from the content of a checkpoint's three files."""
+    """Our config and weights. The preprocessing is in neither file, so it is left unknown."""
     family = FAMILIES[config["model_type"]]
     options = {**VIT_DEFAULTS, **family.defaults, **_vision_options(config)}
     options["architecture"] = (config.get("architectures") or [""])[0]
@@ -53,11 +58,15 @@ def from_transformers(
     labels = config.get("id2label")
     if head is None and "ForImageClassification" in options["architecture"] and labels != {}:
         raise ValueError(f"The weight {layout.head[0]}.weight is missing.")
+    if head is not None and (name := options["architecture"]) and not _CLASSIFIER.fullmatch(name):
+        raise ValueError(
+            f"Its class {name} is not one of transformers, so what its head reads is not known. "
+            "If it computes what the library's classifier does, load it with that class and call "
+            "HookedViT.from_model."
+        )
     n_classes = 0 if head is None else len(head)
-    processor = processor or default_options(family.processor, [side * patch for side in grid])
-    preprocessing = preprocessing_of(processor, family.processor)
     settings: dict[str, Any] = {
-        "image_size": preprocessing.crop or preprocessing.resize,
+        "image_size": [side * patch for side in grid],
         "patch_size": patch,
         "table_grid": grid,
         "d_model": options["hidden_size"],
@@ -68,8 +77,10 @@ def from_transformers(
         "activation": _ACTIVATIONS[options["hidden_act"]],
         "n_classes": n_classes,
         "class_names": _class_names(labels or {}, n_classes),
-        "preprocessing": preprocessing,
+        "why_no_preprocessing": "It came with no image processor (preprocessor_config.json).",
     }
+    if n_classes and config.get("problem_type"):
+        settings["problem_type"] = config["problem_type"]
     if own_settings.get("pooling") == "distilled" and not n_classes:
         settings["d_projection"] = settings["d_model"]
     cfg = HookedViTConfig(**settings | own_settings)
@@ -82,15 +93,23 @@ def stored_form(module: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
     # stable ones. `save_pretrained` itself edits the config and writes nothing on other ranks.
     from transformers.core_model_loading import revert_weight_conversion
 
-    _require_as_configured(module)
-    config = module.config.to_dict() | {"architectures": [type(module).__name__]}
-    return config, revert_weight_conversion(module, module.state_dict())
-
-
-def _require_as_configured(module: Any) -> None:
-    """Only the config is read, so a part that was edited by hand would be lost silently."""
     with torch.device("meta"):
-        built = dict(type(module)(copy.deepcopy(module.config)).named_modules())
+        twin = type(module)(copy.deepcopy(module.config))
+    _require_as_configured(module, twin)
+    kind = {"architectures": [type(module).__name__], "model_type": type(module.config).model_type}
+    # The module itself would undo whatever renaming its own files needed, such as an adapter's.
+    return module.config.to_dict() | kind, revert_weight_conversion(twin, module.state_dict())
+
+
+def _require_as_configured(module: Any, twin: Any) -> None:
+    """Only the config is read, so a part that differs from the new `twin`'s would be lost."""
+    built = dict(twin.named_modules())
+
+    def initialised(path: str) -> nn.Module:
+        fresh: nn.Module = built[path].to_empty(device="cpu", recurse=False)
+        twin._init_weights(fresh)
+        return fresh
+
     for path, part in module.named_modules():
         if path not in built or path in ("classifier", "pooler"):  # their weights tell
             continue
@@ -99,6 +118,7 @@ def _require_as_configured(module: Any) -> None:
             if found != expected:
                 where = f"{path}.{name}".removesuffix(".__class__")
                 raise ValueError(f"Its {where} is {found!r}, where its config gives {expected!r}.")
+        require_fresh_buffers(path, part, partial(initialised, path))
 
 
 def _vision_options(config: Mapping[str, Any]) -> Mapping[str, Any]:

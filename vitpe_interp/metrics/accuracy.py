@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vitpe_interp.data.labels import match_classes
+from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.metrics.base import Accumulator, Array, Metric, Row, Setup
 from vitpe_interp.metrics.intervals import jackknife, wilson
 from vitpe_interp.metrics.seen import OUTPUT, Seen
@@ -22,6 +23,11 @@ class _Labelled(Accumulator):
     def __init__(self, setup: Setup, reference: str | None = None) -> None:
         super().__init__([OUTPUT], {} if reference is None else {reference: [OUTPUT]})
         cfg = setup.model.cfg
+        if cfg.problem_type == "regression" or cfg.n_classes == 1:
+            raise NotApplicableError(
+                "The model's head does regression or has one output, so it does not choose among "
+                "classes. Score its output with a metric of your own."
+            )
         self.reference, self.n_classes = reference, cfg.n_classes
         logit_of_label = match_classes(setup.images, cfg.class_names, cfg.n_classes)
         self.logit_of_label = torch.as_tensor(logit_of_label, device=setup.model.device)
@@ -72,6 +78,11 @@ class Loss(Metric):
     """Mean cross-entropy in nats. Its rise under `PermuteTokens` is the shuffle test of NoPos."""
 
     def start(self, setup: Setup) -> Accumulator:
+        if setup.model.cfg.problem_type == "multi_label_classification":
+            raise NotApplicableError(
+                "The model's head is multi-label: its loss needs a yes or no for every class, and "
+                "images have one label each. Use Accuracy, or a metric of your own."
+            )
         return _CrossEntropy(setup)
 
 

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.distributed import local_device
 from vitpe_interp.errors import require_choice
 from vitpe_interp.hooks.intervention import Interventions, flatten
@@ -44,35 +45,99 @@ class HookedViT(Network):
         cls,
         name: StrPath,
         *,
+        revision: str | None = None,
+        subfolder: str = "",
+        cache_dir: StrPath | None = None,
+        token: str | bool | None = None,
+        local_files_only: bool = False,
+        preprocessing: Any = None,
         device: Device = None,
-        dtype: torch.dtype | None = None,
+        dtype: torch.dtype | str | None = None,
         fast: bool = False,
     ) -> Self:
-        """Load a hub id, a folder, or a model that ships with the package.
+        """Load a hub id, a name in timm, a folder, or a model that ships with the package.
 
         Args:
-            name: Such as `"facebook/dinov2-small"`, `"runs/rope/"` or `"cifar10-rope"`.
+            name: Such as `"facebook/dinov2-small"`, `"vit_tiny_patch16_224"`, `"runs/rope/"` or
+                `"cifar10-rope"`.
+            revision: A branch, tag or commit on the hub. By default, the latest of `main`.
+            subfolder: Where the checkpoint is, inside the repository or folder.
+            cache_dir: The hub cache, if not the usual one.
+            token: For a private or gated model. By default, that of `hf auth login`.
+            local_files_only: Use the hub cache alone, with no network call.
+            preprocessing: A `Preprocessing` or an image processor of transformers, in place of
+                the checkpoint's own.
             device: The CPU by default.
-            dtype: fp32 by default, whatever the checkpoint stores.
+            dtype: A dtype, its name, or `"auto"` for the stored one. fp32 by default.
             fast: Take the fast path; see `accelerated`.
-        """
-        from vitpe_interp.checkpoints.load import read_checkpoint
 
-        model = cls(*read_checkpoint(name)).to(device=local_device(device), dtype=dtype).eval()
+        Returns:
+            The model, in evaluation mode. `cfg.provenance` has its `source` and hub `commit`.
+        """
+        from vitpe_interp.checkpoints.load import float_dtype, read_checkpoint
+
+        cfg, weights = read_checkpoint(
+            name,
+            revision=revision,
+            subfolder=subfolder,
+            preprocessing=preprocessing,
+            cache_dir=cache_dir,
+            token=token,
+            local_files_only=local_files_only,
+        )
+        model = cls._loaded(cfg, weights, local_device(device), float_dtype(dtype, weights))
         return model.accelerated() if fast else model
 
     @classmethod
-    def from_model(cls, module: nn.Module) -> Self:
-        """A copy of a live timm or transformers model, on its device and in its precision."""
+    def from_model(cls, module: nn.Module, *, preprocessing: Any = None) -> Self:
+        """Copy a live timm or transformers model.
+
+        Args:
+            module: The model, bare or inside `torch.compile`, `DataParallel`,
+                `DistributedDataParallel` or a moving average of torch or timm.
+            preprocessing: A `Preprocessing` or an image processor of transformers. By default,
+                timm's `pretrained_cfg`, or the processor at transformers' `name_or_path`.
+
+        Returns:
+            A copy in evaluation mode, on the module's device and in its precision.
+        """
+        from vitpe_interp.checkpoints.live import unwrapped
         from vitpe_interp.checkpoints.load import read_module
 
+        module = unwrapped(module)
         weight = next(module.parameters(), torch.empty(0))
-        return cls(*read_module(module)).to(weight.device, weight.dtype).eval()
+        return cls._loaded(*read_module(module, preprocessing), weight.device, weight.dtype)
+
+    @classmethod
+    def _loaded(
+        cls,
+        cfg: HookedViTConfig,
+        weights: dict[str, Tensor],
+        device: Device,
+        dtype: torch.dtype | None,
+    ) -> Self:
+        model = cls(cfg, weights).to(device=device, dtype=dtype)
+        if dtype == torch.float64:  # the model was built in fp32, which rounded them
+            model.load_state_dict(weights)
+        return model.eval()
 
     def save_pretrained(self, folder: StrPath) -> None:
-        """Write the config and weights for `from_pretrained`. Hooks are not saved."""
+        """Write the config and weights for `from_pretrained`.
+
+        Args:
+            folder: Created if need be. An earlier save in it is replaced.
+
+        Raises:
+            ValueError: If hooks or interventions are in force, since they cannot be saved.
+        """
         from vitpe_interp.checkpoints.native import write_checkpoint
 
+        if in_force := " + ".join(filter(None, map(repr, self.scopes.active()))):
+            raise ValueError(
+                f"save_pretrained cannot keep hooks or interventions, so the saved model would "
+                f"run without {in_force}. Save outside the `with` block, and after "
+                "reset_hooks(including_permanent=True)."
+            )
         write_checkpoint(folder, self.cfg, self.state_dict())
 
     def accelerated(self) -> Self:
