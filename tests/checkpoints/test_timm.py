@@ -120,6 +120,7 @@ def test_a_head_replaced_for_fine_tuning(tmp_path):
         (ROPE, {"rope_rotate_half": True}, "rotate_half"),
         (ROPE, {"use_post_norm": True}, "EvaBlockPostNorm"),
         (ROPE, {"use_fc_norm": True, "use_post_transformer_norm": True}, "use_fc_norm"),
+        ("vit_small_patch16_rope_mixed_224", {"rope_rotate_half": True}, "rotate_half"),
         (DINOV3, {"rope_rotate_half": False}, "rotate_half"),
     ],
 )
@@ -141,6 +142,13 @@ def test_a_module_edited_by_hand_is_refused(path, name, value, message):
     module = timm_model(VIT)
     setattr(module.get_submodule(path), name, value)
     with pytest.raises(ValueError, match=message):
+        vi.HookedViT.from_model(module)
+
+
+def test_a_rotary_pairing_edited_by_hand_is_refused():
+    module = timm_model(ROPE)
+    module.blocks[1].attn.rotate_half = True
+    with pytest.raises(ValueError, match="rotate_half=True is not supported"):
         vi.HookedViT.from_model(module)
 
 

@@ -196,6 +196,10 @@ def _block(block: Any, settings: dict[str, Any]) -> dict[str, Any]:
         raise unsupported("num_kv_heads", attn.num_kv_heads)
     if attn.scale != (settings["d_model"] // attn.num_heads) ** -0.5:
         raise unsupported("The attention's scale", attn.scale)
+    # The attention pairs the channels, whatever the rotary embedding says.
+    halves = getattr(attn, "rotate_half", False)
+    if "rope_base" in settings and halves != (settings.get("rope_style") == "dinov3"):
+        raise unsupported("The attention's rotate_half", halves)
 
     _require_kind("mlp_layer", mlp, "Mlp", "GluMlp", "SwiGLU")
     _refuse_parts(mlp, norm="scale_mlp_norm")
