@@ -8,7 +8,7 @@ import vitpe_interp as vi
 from tests.checkpoints.oracles import (
     NATIVE,
     TOLERANCE,
-    edit_json,
+    randomised,
     save,
     timm_model,
     transformers_model,
@@ -62,9 +62,14 @@ def test_a_head_that_does_not_choose_a_class(problem_type, num_labels, metric, t
 
 
 def test_a_timm_model_that_transformers_fine_tuned(tmp_path):
-    save(timm_model("vit_tiny_patch16_224"), tmp_path / "timm")
-    edit_json(tmp_path / "timm" / "config.json", problem_type="regression")
-    module = transformers.TimmWrapperForImageClassification.from_pretrained(tmp_path / "timm")
+    sizes = timm_model("vit_tiny_patch16_224").built_with
+    config = transformers.TimmWrapperConfig(
+        architecture="vit_tiny_patch16_224",
+        model_args=sizes,
+        num_labels=3,
+        problem_type="regression",
+    )
+    module = randomised(transformers.TimmWrapperForImageClassification(config))
     model = vi.HookedViT.from_pretrained(save(module, tmp_path / "tuned"))
     assert worst_error(model, module.timm_model, pixels(2, NATIVE)) < TOLERANCE
     with pytest.raises(vi.NotApplicableError, match="regression"):

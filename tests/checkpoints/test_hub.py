@@ -167,7 +167,7 @@ def test_a_refusal_comes_before_the_weights_are_fetched(name, content, message, 
     [
         ((404, "RepoNotFound"), "neither a folder nor"),
         ((403, "GatedRepo"), "is gated"),
-        ((404, ""), r"config\.json .*the name and the network.*404"),
+        ((404, ""), r"config\.json .*network.*404"),
     ],
 )
 def test_a_failed_download(failure, message, hub):

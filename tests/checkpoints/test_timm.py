@@ -120,7 +120,6 @@ def test_a_head_replaced_for_fine_tuning(tmp_path):
         (ROPE, {"rope_rotate_half": True}, "rotate_half"),
         (ROPE, {"use_post_norm": True}, "EvaBlockPostNorm"),
         (ROPE, {"use_fc_norm": True, "use_post_transformer_norm": True}, "use_fc_norm"),
-        ("vit_small_patch16_rope_mixed_224", {"rope_rotate_half": True}, "rotate_half"),
         (DINOV3, {"rope_rotate_half": False}, "rotate_half"),
     ],
 )

@@ -116,7 +116,7 @@ class Hub(Files):
             outcome = (
                 "local_files_only=True rules out a download."
                 if self.access.local_files_only
-                else f"the download failed. Check the name and the network. ({reason})"
+                else f"the download failed. Check the name, revision and network. ({reason})"
             )
             raise OSError(
                 f"{self.repo!r} is not a folder, its {what} is not in the hub cache, and {outcome}"
