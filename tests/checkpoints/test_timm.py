@@ -144,6 +144,13 @@ def test_a_module_edited_by_hand_is_refused(path, name, value, message):
         vi.HookedViT.from_model(module)
 
 
+def test_a_rotary_pairing_edited_by_hand_is_refused():
+    module = timm_model(ROPE)
+    module.blocks[1].attn.rotate_half = True
+    with pytest.raises(ValueError, match="rotate_half=True is not supported"):
+        vi.HookedViT.from_model(module)
+
+
 def test_missing_and_left_over_keys(tmp_path):
     module = timm_model(VIT)
     path, weights = save(module, tmp_path) / "model.safetensors", module.state_dict()
