@@ -76,6 +76,7 @@ nav:
       - performance.md
   - Under the hood:
       - scale.md
+      - extending.md
       - architecture.md
   - API reference:
       - Models and caches: api/models.md

@@ -1,11 +1,23 @@
 """Time every public feature, or the named suites, and print Markdown tables."""
 
 import argparse
+from unittest.mock import patch
 
 import torch
 
 import vitpe_interp as vi
-from benchmarks import caching, commands, inputs, measuring, passes, pictures, sweep, training
+from benchmarks import (
+    caching,
+    commands,
+    inputs,
+    measuring,
+    passes,
+    pictures,
+    shortcuts,
+    sweep,
+    training,
+)
+from vitpe_interp import matmul
 from vitpe_interp.training.loop import hardware
 
 SUITES = {
@@ -14,6 +26,8 @@ SUITES = {
         caching.beside_peers,
         caching.other_caches,
         caching.plain_passes,
+        shortcuts.shortcuts,
+        shortcuts.shared_passes,
         measuring.overhead,
         measuring.growth,
         measuring.fast_path,
@@ -31,6 +45,7 @@ SUITES = {
         commands.command_line,
     )
 }
+OWN_PROCESSES = ("growth", "start_up", "command_line")  # which a patch does not reach
 
 
 def main():
@@ -41,6 +56,12 @@ def main():
     parser.add_argument("suites", nargs="*", help="all by default")
     parser.add_argument("--images", default="sample", help="anything that load_images takes")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument(
+        "--onednn",
+        choices=("on", "off", "both"),
+        default="both",
+        help="off is what a processor gets on which oneDNN is no faster than torch's default",
+    )
     args = parser.parse_args()
     if stray := set(args.suites) - set(SUITES):
         parser.error(f"Unknown suite {min(stray)!r}. Choose from: {', '.join(SUITES)}.")
@@ -48,7 +69,13 @@ def main():
     print(f"{hardware(torch.device(args.device))}; torch {torch.__version__}; {images}")
     for name in args.suites or SUITES:
         print(f"\n## {name}\n\n{SUITES[name].__doc__}", flush=True)
-        SUITES[name](images, args.device)
+        if args.onednn != "off":
+            print(f"\noneDNN on, and {'' if matmul.onednn_is_faster() else 'not '}chosen:")
+            SUITES[name](images, args.device)
+        if args.onednn != "on" and args.device == "cpu" and name not in OWN_PROCESSES:
+            print("\noneDNN off:")
+            with patch.object(matmul, "onednn_is_faster", lambda: False):
+                SUITES[name](images, args.device)
 
 
 if __name__ == "__main__":

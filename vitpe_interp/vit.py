@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal, Self, Unpack
 
 import torch
@@ -22,7 +23,7 @@ from vitpe_interp.model.call import Call, CallOptions, HookList, resolve
 from vitpe_interp.model.hookable import Hookable
 from vitpe_interp.model.inputs import start_run
 from vitpe_interp.model.linear import Linear
-from vitpe_interp.model.network import Pixels
+from vitpe_interp.model.network import Network, Pixels
 from vitpe_interp.storage import StrPath
 
 
@@ -130,7 +131,8 @@ class HookedViT(Hookable):
             folder: Created if need be. An earlier save in it is replaced.
 
         Raises:
-            ValueError: If hooks or interventions are in force, since they cannot be saved.
+            ValueError: If hooks or interventions are in force, or a module is your own, since code
+                cannot be saved.
         """
         from vitpe_interp.checkpoints.native import write_checkpoint
 
@@ -140,7 +142,19 @@ class HookedViT(Hookable):
                 f"run without {in_force}. Save outside the `with` block, and after "
                 "reset_hooks(including_permanent=True)."
             )
+        self._require_as_configured()
         write_checkpoint(folder, self.cfg, self.state_dict())
+
+    def _require_as_configured(self) -> None:
+        with torch.device("meta"):
+            built = dict(Network(replace(self.cfg, pos_encoding="none")).named_modules())
+        own = {path: m for path, m in self.named_modules() if not path.startswith("position.")}
+        for path in sorted((built.keys() | own.keys()) - {"", "position", "position.schemes"}):
+            if _outline(own.get(path)) != _outline(built.get(path)):
+                raise ValueError(
+                    f"save_pretrained keeps a config and weights, and model.{path} is not what the "
+                    "config builds, or has a PyTorch hook. Save model.state_dict() instead."
+                )
 
     def accelerated(self) -> Self:
         """A copy on the fast path: the blocks' matrices in half precision, compiled on a GPU.
@@ -341,6 +355,15 @@ class HookedViT(Hookable):
             f"{cfg.n_heads} heads, width {cfg.d_model}, {cfg.grid[0]}×{cfg.grid[1]} grid, "
             f"{output}, {millions:.3g}M parameters)"
         )
+
+
+def _outline(module: nn.Module | None) -> object:
+    """What a module computes, but for the values of its weights."""
+    if module is None:
+        return None
+    shapes = {name: weight.shape for name, weight in module.named_parameters(recurse=False)}
+    has_code = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return Linear if type(module) is nn.Linear else type(module), shapes, bool(has_code)
 
 
 def _call(model: Hookable, x: Any, options: CallOptions, dropout: float) -> Tensor:

@@ -236,3 +236,18 @@ def test_an_intervention_adds_a_point():
     table = vi.measure(model, images, vi.MeanCosine(site="half"), {"spliced": Halves()}).table
     units = F.normalize(cache["half", 1][:, 1:], dim=-1)
     np.testing.assert_allclose(table.value, (units @ units.mT).mean(), atol=1e-5)
+
+
+def test_a_model_that_its_config_would_not_rebuild_is_not_saved(models, tmp_path):
+    plain, model = models
+    with pytest.raises(ValueError, match=r"model\.blocks\.0 is not what the config builds"):
+        model.save_pretrained(tmp_path)
+    with plain.blocks[1].mlp.register_forward_hook(print), pytest.raises(ValueError, match="hook"):
+        plain.save_pretrained(tmp_path)
+    plain.head = nn.Linear(32, 6)
+    with pytest.raises(ValueError, match=r"model\.head is not"):
+        plain.save_pretrained(tmp_path)
+    assert not any(tmp_path.iterdir())
+    plain.head = nn.Linear(32, 5)
+    plain.save_pretrained(tmp_path)
+    torch.testing.assert_close(vi.HookedViT.from_pretrained(tmp_path)(X), plain(X))
