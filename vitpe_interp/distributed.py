@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -23,9 +24,7 @@ def world() -> tuple[int, int]:
     if not dist.is_initialized():
         if int(os.environ.get("WORLD_SIZE", "1")) == 1:
             return 0, 1
-        if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        dist.init_process_group("gloo")  # only gradients need more; see `gradient_group`
         atexit.register(_leave)
     return dist.get_rank(), dist.get_world_size()
 
@@ -36,6 +35,13 @@ def _leave() -> None:
     time.sleep(0.5)
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+@cache
+def gradient_group(device: torch.device) -> "dist.ProcessGroup | None":
+    """The group that averages gradients on `device`: NCCL's for CUDA, or None for the default."""
+    use_nccl = device.type == "cuda" and dist.is_nccl_available()
+    return dist.new_group(backend="nccl") if use_nccl else None
 
 
 def is_main() -> bool:
@@ -73,5 +79,15 @@ def local_device(device: str | torch.device | None) -> torch.device:
         count = torch.accelerator.device_count() if present and present.type == chosen.type else 0
         if (chosen.index or 0) >= count:
             raise ValueError(f"device={device!r} was asked for, and torch sees no such GPU.")
-        world()
     return chosen
+
+
+def _take_own_gpu() -> None:
+    if torch.cuda.current_device() == 0:  # any other is the script's own choice
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+
+
+# On import, so that every `.to("cuda")` comes later. Torch defers the call until CUDA is first
+# used, so a job on the CPU touches no GPU.
+if "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+    torch.cuda._lazy_call(_take_own_gpu)

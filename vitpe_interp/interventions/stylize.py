@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from vitpe_interp.devices import fp32_convolutions
 from vitpe_interp.storage import read_tensors
 
 ENCODER_NAME = "resnet18.a1_in1k"
@@ -50,6 +51,7 @@ class Encoder(nn.Module):
             self.register_buffer(name, torch.tensor(expected[name]).view(3, 1, 1))
         self.eval().requires_grad_(False)
 
+    @fp32_convolutions()
     def forward(self, pixels: Pixels) -> Features:
         shallow = self.stem((pixels - self.mean) / self.std)
         return torch.cat([shallow, self.stage(shallow)], dim=1)
@@ -78,6 +80,7 @@ class Decoder(nn.Module):
         )
         self.write = nn.Conv2d(width, 3 * 2 * 2, 3, padding=1)
 
+    @fp32_convolutions()
     def forward(self, features: Features) -> Pixels:
         stream = self.read((features - self.mean) / self.std)
         for block in self.blocks:

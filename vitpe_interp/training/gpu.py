@@ -1,4 +1,4 @@
-"""The step on a GPU: compiled, and replayed with its optimiser as one CUDA graph."""
+"""The step on a GPU: compiled where it can be, and replayed with its optimiser as one CUDA graph."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from typing import final
 import torch
 from torch import Tensor
 
+from vitpe_interp.devices import can_compile
 from vitpe_interp.distributed import world
 from vitpe_interp.interventions.tokens import PermuteTokens
 from vitpe_interp.training.resume import scheme_code
@@ -55,17 +56,18 @@ def is_replayable(step: Step) -> bool:
 
 @contextmanager
 def accelerated(step: Step) -> Iterator[Callable[..., None]]:
-    """`step`, as fast as its device and hooks allow. On a CPU, compiling gains nothing."""
+    """`step`, as fast as its device and hooks allow."""
     model = step.model
     if model.device.type != "cuda":
         yield step
         return
     alone = world()[1] == 1
     was_compiled = model.compile_blocks
-    step.augment = torch.compile(step.augment, dynamic=False)
-    model.compile_blocks = bool(step.interventions or model.scopes.active()) or not alone
-    if not model.compile_blocks:
-        step.forward = torch.compile(step.forward, dynamic=False)
+    if can_compile(model.device):
+        step.augment = torch.compile(step.augment, dynamic=False)
+        model.compile_blocks = bool(step.interventions or model.scopes.active()) or not alone
+        if not model.compile_blocks:
+            step.forward = torch.compile(step.forward, dynamic=False)
     try:
         with (
             torch.cuda.device(model.device),

@@ -19,6 +19,7 @@ from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.data.images import Images
 from vitpe_interp.data.load import load_images
 from vitpe_interp.data.preprocess import normalize
+from vitpe_interp.devices import seeded
 from vitpe_interp.distributed import gather, is_main, world
 from vitpe_interp.fingerprint import fingerprint, settings_of
 from vitpe_interp.hooks.intervention import Interventions, flatten
@@ -46,7 +47,7 @@ _STEPS_BETWEEN_CHECKS = 25  # reading the loss waits for the GPU
 
 def new_model(cfg: HookedViTConfig, seed: int = 0) -> HookedViT:
     """An untrained model on the CPU, whose weights depend on `seed` alone."""
-    with _seeded(torch.device("cpu"), seed):
+    with seeded(torch.device("cpu"), seed):
         return HookedViT(cfg)
 
 
@@ -215,7 +216,7 @@ def _run_epoch(
     own = order[rank::n_processes].copy()
     batches = feed(own, recipe.batch_size // n_processes, crop if recipe.augment else None)
     step.totals.zero_()
-    with _seeded(model.device, int(rng.integers(2**62)) + rank):  # for dropout
+    with seeded(model.device, int(rng.integers(2**62)) + rank):  # for dropout
         for index, batch in enumerate(batches, 1):
             number = epoch * n_steps + index - 1
             step.number.fill_(number)
@@ -250,18 +251,6 @@ def _accuracy(model: HookedViT, feed: Feed, dtype: torch.dtype) -> float:
                 correct += (forward(normalize(pixels, feed.prep)).argmax(1) == labels).sum()
     model.train()
     return sum(gather(correct.item())) / len(feed.images)
-
-
-@contextmanager
-def _seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Seed torch's global generator for `device`, and put it back afterwards."""
-    on_gpu = device.type == "cuda"
-    with torch.random.fork_rng(devices=[device] if on_gpu else []):
-        generator = (
-            torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-        )
-        generator.manual_seed(seed)
-        yield
 
 
 @contextmanager

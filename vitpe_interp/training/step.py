@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 from vitpe_interp.data.preprocess import normalize
-from vitpe_interp.distributed import world
+from vitpe_interp.distributed import gradient_group, world
 from vitpe_interp.hooks.draws import Draws
 from vitpe_interp.hooks.intervention import Intervention
 from vitpe_interp.model.vit import HookedViT
@@ -78,7 +78,11 @@ class Step:
         self.forward: Callable[..., Tensor] = MixedPrecision(model, recipe.dtype(model.device))
         self.no_sync: Callable[[], Any] = nullcontext
         if world()[1] > 1:
-            shared = DistributedDataParallel(self.forward, find_unused_parameters=True)
+            shared = DistributedDataParallel(
+                self.forward,
+                process_group=gradient_group(model.device),
+                find_unused_parameters=True,
+            )
             self.forward, self.no_sync = shared, shared.no_sync
 
     def __call__(
