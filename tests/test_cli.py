@@ -24,14 +24,15 @@ def workspace(tmp_path, monkeypatch):
         image.save(f"photos/{index}.png")
         image.save(f"broken/{index}.png")
     (tmp_path / "broken/cut.png").write_bytes((tmp_path / "photos/0.png").read_bytes()[:100])
-    for name in ("report.html", "table.csv"):
-        (tmp_path / "report" / name).write_text("earlier")
+    earlier = vi.measure(small_model(), noise_images(3), vi.Loss())
+    earlier.save("report", extra={"report.html": "earlier"})
     return tmp_path
 
 
 def earlier_is_whole(workspace):
-    files = [path for path in (workspace / "report").iterdir() if path.name != ".lock"]
-    return [path.read_text() for path in files] == ["earlier"] * 2
+    folder = workspace / "report"
+    held = vi.Result.load(folder).about["n_images"], (folder / "report.html").read_text("utf-8")
+    return held == (3, "earlier") and len(list(folder.iterdir())) == 4
 
 
 def run_python(code, **environment):

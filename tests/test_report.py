@@ -12,6 +12,7 @@ from vitpe_interp import storage
 from vitpe_interp.reports import report as report_module
 from vitpe_interp.reports.text import findings
 from vitpe_interp.viz import page
+from vitpe_interp.viz.console import ascii_symbols
 
 
 @pytest.fixture
@@ -39,7 +40,8 @@ def test_a_report_holds_the_numbers_of_measure(tmp_path):
     best = expected.query("metric == 'ssdc' and condition == 'permuted'").nlargest(1, "value")
     for text in (text_of(report), str(report)):
         assert f"{best.value.item():.3f} (layer {best.layer.item()})" in text
-        assert all(sentence in " ".join(text.split()) for sentence in report.findings)
+        plain = ascii_symbols(" ".join(text.split()))
+        assert all(ascii_symbols(sentence) in plain for sentence in report.findings)
     assert text_of(report).count("data:image/png") == 18
 
 
@@ -148,7 +150,7 @@ def test_an_unwritable_folder_fails_before_the_work(blocked, tmp_path, monkeypat
     (tmp_path / "file").touch()
     (tmp_path / "taken" / "report.html").mkdir(parents=True)
     monkeypatch.setattr(report_module, "load_images", lambda _: pytest.fail("The work began."))
-    with pytest.raises(OSError, match=f"Cannot write the report.*{blocked}"):
+    with pytest.raises(OSError, match=f"Could not write to .*{blocked}|report.html is in the way"):
         vi.report(small_model(), noise_images(), tmp_path / blocked)
 
 

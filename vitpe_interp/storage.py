@@ -1,13 +1,15 @@
 """Writing files so that a crash, a full disk or a second writer never costs earlier work."""
 
+import hashlib
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, final
 
 import filelock
 import safetensors
@@ -21,22 +23,32 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 _STAGING = ".vitpe-interp.partial-"
+_CHECKSUMS = "export_checksums"
 
 StrPath = str | os.PathLike[str]
 
 
 @contextmanager
 def claim(folder: StrPath) -> Iterator[Path]:
-    """Create `folder` and be its only writer until the block ends. Claims nest in one thread."""
+    """Create `folder` and be its only writer until the block ends. Claims nest in one thread.
+
+    Folders that it created are removed if they stay empty. Under `torchrun`, only rank 0 claims.
+    """
     path = Path(folder).expanduser()
-    path.mkdir(parents=True, exist_ok=True)
+    if not is_main():
+        yield path
+        return
+    created = [each for each in (path, *path.parents) if not each.exists()]
     lock = filelock.FileLock(path.resolve() / ".vitpe-interp.lock", is_singleton=True)
     try:
+        path.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     except filelock.Timeout:
         raise OSError(
             f"Another process is writing to {path}. Wait for it, or choose another folder."
         ) from None
+    except OSError as error:
+        raise _write_error(path, error) from error
     try:
         yield path
     finally:
@@ -44,6 +56,83 @@ def claim(folder: StrPath) -> Iterator[Path]:
             with suppress(OSError):  # Windows cannot remove an open file
                 Path(lock.lock_file).unlink()
         lock.release()
+        with suppress(OSError):  # one that is not empty
+            for each in created:
+                each.rmdir()
+
+
+@final
+@dataclass(frozen=True)
+class Record:
+    """The JSON file of a stored piece of work. It tells our files beside it from the user's.
+
+    It lists the checksums of its exports, which are files for other tools, such as table.csv. One
+    that lists none counts every export as ours.
+
+    Attributes:
+        name: The file's name.
+        key: One that it always has, and another program's file of that name has not.
+    """
+
+    name: str
+    key: str
+
+    @contextmanager
+    def reserve(self, folder: StrPath, exports: Iterable[str]) -> Iterator[Path]:
+        """`claim` the folder, and raise now if writing these files would replace a user's."""
+        with claim(folder) as path:
+            if is_main():
+                self._checksums(path, exports)
+            yield path
+
+    def files(
+        self, folder: Path, content: Mapping[str, Any], exports: Mapping[str, str]
+    ) -> dict[str, str]:
+        """The record of `content`, and then `exports`, to write into a claimed `folder`."""
+        checksums = self._checksums(folder, exports)
+        for name, text in exports.items():
+            # The earlier file stays ours, since a kill can come before it is replaced.
+            earlier = (
+                {checksum((folder / name).read_bytes())} if (folder / name).exists() else set()
+            )
+            checksums[name] = sorted({checksum(text.encode()), *earlier})
+        return {self.name: versioned_json({**content, _CHECKSUMS: checksums}), **exports}
+
+    def _checksums(self, folder: Path, exports: Iterable[str]) -> dict[str, list[str]]:
+        """Those that the record in `folder` lists. Raises if it or an export is not ours."""
+        record: dict[str, Any] = {_CHECKSUMS: {}}
+        if (folder / self.name).exists():
+            record = {}
+            with suppress(ValueError, IsADirectoryError):
+                record = read_json(folder / self.name)
+            if self.key not in record:
+                raise foreign_file_error(folder / self.name)
+        listed = record.get(_CHECKSUMS)
+        for name in exports:
+            file = folder / name
+            is_ours = file.is_file() and (
+                listed is None or checksum(file.read_bytes()) in listed.get(name, ())
+            )
+            if os.path.lexists(file) and not is_ours:
+                raise foreign_file_error(file)
+        return listed or {}
+
+
+def foreign_file_error(file: Path) -> FileExistsError:
+    """The refusal to replace a file that may be the user's own."""
+    return FileExistsError(
+        f"{file} is in the way: this would replace it, and it was made by something else or "
+        "changed since. Move it, or choose another folder."
+    )
+
+
+def checksum(content: bytes) -> str:
+    """A short hash of a file's content."""
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _write_error(path: Path, error: OSError) -> OSError:
+    return OSError(error.errno, f"Could not write to {path}: {error.strerror}")
 
 
 def write_files(folder: StrPath, files: Mapping[str, bytes | str]) -> None:
@@ -67,7 +156,7 @@ def write_files(folder: StrPath, files: Mapping[str, bytes | str]) -> None:
             for name in files:
                 (staging / name).replace(path / name)
         except OSError as error:
-            raise OSError(error.errno, f"Could not write to {path}: {error.strerror}") from error
+            raise _write_error(path, error) from error
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 

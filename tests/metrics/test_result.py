@@ -126,6 +126,6 @@ def test_a_second_writer_is_turned_away(tmp_path):
 
 def test_another_programs_result_is_left_alone(result, tmp_path):
     (tmp_path / "result.json").write_text("[1]")
-    with pytest.raises(FileExistsError, match="not a stored Result"):
+    with pytest.raises(FileExistsError, match=r"result\.json is in the way"):
         result.save(tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["[1]"]

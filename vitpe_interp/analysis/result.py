@@ -1,6 +1,5 @@
 """What `measure` returns: a tidy table, some arrays, and how they were made."""
 
-import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +18,7 @@ from vitpe_interp.metrics.probes.fitted import FittedProbe
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+RECORD = storage.Record("result.json", key="arrays_file")
 COLUMNS = {
     **dict.fromkeys(("condition", "metric", "variant", "site"), "str"),
     **dict.fromkeys(("layer", "head"), "Int64"),
@@ -142,13 +142,17 @@ class Result:
         Args:
             folder: Created if need be. An earlier result there stays whole until this one is.
             extra: More text files by name, written together with these.
+
+        Raises:
+            FileExistsError: If it would replace a file that it did not write, or one that was
+                changed since.
         """
         if not is_main():
             return
         tensors = {str(i): torch.tensor(array) for i, array in enumerate(self.arrays.values())}
         packed = storage.tensor_bytes(tensors)
         # Named by content, so that result.json alone decides which result the folder holds.
-        arrays_file = f"arrays-{_digest(packed)}.safetensors"
+        arrays_file = f"arrays-{storage.checksum(packed)}.safetensors"
         cells = self.table[list(COLUMNS)].astype(object)
         content = {
             "about": self.about,
@@ -156,13 +160,9 @@ class Result:
             "arrays": list(self.arrays),
             "table": cells.where(cells.notna(), None).to_numpy().tolist(),
         }
-        files = {arrays_file: packed, "result.json": storage.versioned_json(content)}
+        exports = {"table.csv": storage.csv_text(self.table), **(extra or {})}
         with storage.claim(folder) as path:
-            earlier = path / "result.json"
-            if earlier.is_file() and b'"format_version"' not in earlier.read_bytes():
-                raise FileExistsError(f"{earlier} is not a stored Result. Choose another folder.")
-            table = {"table.csv": storage.csv_text(self.table)}
-            storage.write_files(path, {**files, **table, **(extra or {})})  # type: ignore[dict-item]
+            storage.write_files(path, {arrays_file: packed, **RECORD.files(path, content, exports)})
             for stale in set(path.glob(f"arrays-{'[0-9a-f]' * 16}.safetensors")) - {
                 path / arrays_file
             }:
@@ -171,11 +171,11 @@ class Result:
     @classmethod
     def load(cls, folder: storage.StrPath) -> Self:
         """Open what `save` wrote."""
-        path = Path(folder).expanduser() / "result.json"
+        path = Path(folder).expanduser() / RECORD.name
         content = storage.read_json(path)
         try:
             arrays_path = path.with_name(content["arrays_file"])
-            if _digest(arrays_path.read_bytes()) not in arrays_path.name:
+            if storage.checksum(arrays_path.read_bytes()) not in arrays_path.name:
                 raise ValueError(f"{arrays_path.name} is truncated or belongs to another result")
             tensors = storage.read_tensors(arrays_path)
             keys = [ArrayKey(*key) for key in content["arrays"]]
@@ -200,7 +200,3 @@ class Result:
         conditions, metrics = (", ".join(self.table[c].unique()) for c in ("condition", "metric"))
         skipped = f" ({len(self.skipped)} unreadable files skipped)" if self.skipped else ""
         return f"Result({metrics}; under {conditions}; on {self.about['n_images']} images{skipped})"
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]

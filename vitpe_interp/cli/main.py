@@ -1,5 +1,6 @@
 """The entry point: finds the subcommand, and turns expected failures into one line."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -22,6 +23,9 @@ app.command(study)
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
+    for stream in (sys.stdout, sys.stderr):  # a name may have letters that the console lacks
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     try:
         app(arguments)
     except (ValueError, OSError, MemoryError) as error:

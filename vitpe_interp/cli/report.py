@@ -44,15 +44,16 @@ def report(
 
     if seed < 0:
         raise ValueError(f"--seed must be 0 or more, not {seed}.")
-    written = reports.report(
-        reports.DEFAULT_MODEL if model is None else model,
-        load_images(images, split=split, limit=limit, seed=seed),
-        out,
-        device=device,
-        fast=fast,
-        batch_size=batch_size,
-        seed=seed,
-        skip_unreadable=skip_unreadable,
-    )
+    with reports.reserve(out):  # before the images are fetched
+        written = reports.report(
+            reports.DEFAULT_MODEL if model is None else model,
+            load_images(images, split=split, limit=limit, seed=seed),
+            out,
+            device=device,
+            fast=fast,
+            batch_size=batch_size,
+            seed=seed,
+            skip_unreadable=skip_unreadable,
+        )
     if is_main():
         print(written)

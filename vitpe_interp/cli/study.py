@@ -42,13 +42,14 @@ def study(
     if show:
         if any(given is not None for given in (data, seeds, epochs, runs, limit, settings)):
             raise ValueError("--print shows the file as it is, and takes no overrides.")
-        _print_utf8(read_text(path))
+        sys.stdout.buffer.write(read_text(path).encode())  # TOML is UTF-8, whatever the console
         return
 
     from vitpe_interp.distributed import is_main
     from vitpe_interp.studies.reading import load_study
     from vitpe_interp.studies.runner import run_study
     from vitpe_interp.studies.settings import Table, merged
+    from vitpe_interp.viz.console import ascii_symbols
 
     changes = reduce(merged, map(parse_setting, settings or ()), Table())
     loaded = load_study(
@@ -57,9 +58,4 @@ def study(
     result = run_study(loaded, out, device=device)
     if is_main():
         lines = [f"{row.verdict:10} {row.claim} [{row.rule}]" for row in result.claims.itertuples()]
-        _print_utf8("\n".join([*lines, f"{result.folder / 'report.html'}\n"]))
-
-
-def _print_utf8(text: str) -> None:
-    """Whatever the locale: a study that is printed into a file must be UTF-8 to be read again."""
-    sys.stdout.buffer.write(text.encode())
+        print(*map(ascii_symbols, lines), result.folder / "report.html", sep="\n")

@@ -8,6 +8,7 @@ from cyclopts import Parameter
 from vitpe_interp.config import HookedViTConfig
 
 _VALIDATION_SHARE = 0.1
+_CHECKPOINT, _HISTORY = "checkpoint", "history.csv"
 
 
 def train(
@@ -64,13 +65,11 @@ def train(
         device: Such as cpu or cuda.
     """
     from vitpe_interp import storage
-    from vitpe_interp.checkpoints.native import require_replaceable
     from vitpe_interp.data.images import require_held_out
     from vitpe_interp.data.load import load_images
     from vitpe_interp.distributed import is_main, local_device
     from vitpe_interp.interventions.tokens import PermuteTokens
     from vitpe_interp.training import loop
-    from vitpe_interp.training.resume import holds_weights
 
     given = {
         "epochs": epochs,
@@ -80,42 +79,54 @@ def train(
         "augment": augment,
         "precision": precision,
     }
-    out, target = out.expanduser(), local_device(device)
-    checkpoint = out / "checkpoint"
-    require_replaceable(out)
-    if not all(holds_weights(checkpoint, path) for path in out.glob("*.safetensors")):
-        raise FileExistsError(f"{out} already holds a model. Choose another folder with --out.")
-
-    images = load_images(data, split=split, limit=limit)
-    n_classes = loop.count_classes(images)
-    if eval_data is None and eval_split is None:
-        images, eval_images = images.split(_VALIDATION_SHARE)
-    else:
-        eval_images = load_images(eval_data or data, split=eval_split)
-        require_held_out(eval_images, images)
-    cfg = HookedViTConfig(
-        pos_encoding=scheme.split("+") if "+" in scheme else scheme,
-        image_size=image_size,
-        patch_size=patch_size,
-        d_model=d_model,
-        n_layers=n_layers,
-        n_heads=n_heads,
-        d_mlp=2 * d_model if d_mlp is None else d_mlp,
-        n_classes=n_classes,
-    )
-    model = loop.new_model(cfg, seed).to(target)
-    history = loop.train(
-        model,
-        images,
-        eval_images=eval_images,
-        interventions=PermuteTokens(seed) if permute else None,
-        checkpoint=checkpoint,
-        progress=True,
-        seed=seed,
-        **{name: value for name, value in given.items() if value is not None},
-    )
-    model.save_pretrained(out)
-    storage.write_files(out, {"history.csv": storage.csv_text(history)})
+    target = local_device(device)
+    with storage.claim(out) as out:
+        if is_main():
+            _require_nothing_to_lose(out)
+        images = load_images(data, split=split, limit=limit)
+        n_classes = loop.count_classes(images)
+        if eval_data is None and eval_split is None:
+            images, eval_images = images.split(_VALIDATION_SHARE)
+        else:
+            eval_images = load_images(eval_data or data, split=eval_split)
+            require_held_out(eval_images, images)
+        cfg = HookedViTConfig(
+            pos_encoding=scheme.split("+") if "+" in scheme else scheme,
+            image_size=image_size,
+            patch_size=patch_size,
+            d_model=d_model,
+            n_layers=n_layers,
+            n_heads=n_heads,
+            d_mlp=2 * d_model if d_mlp is None else d_mlp,
+            n_classes=n_classes,
+        )
+        model = loop.new_model(cfg, seed).to(target)
+        history = loop.train(
+            model,
+            images,
+            eval_images=eval_images,
+            interventions=PermuteTokens(seed) if permute else None,
+            checkpoint=out / _CHECKPOINT,
+            progress=True,
+            seed=seed,
+            **{name: value for name, value in given.items() if value is not None},
+        )
+        model.save_pretrained(out)
+        storage.write_files(out, {_HISTORY: storage.csv_text(history)})
     if is_main():
         record = model.cfg.provenance
         print(f"{record['accuracy']:.1%} right on {record['eval_data']}. Saved to {out}.")
+
+
+def _require_nothing_to_lose(out: Path) -> None:
+    """The model and the history in `out` are replaced only if the checkpoint holds them too."""
+    from vitpe_interp import storage
+    from vitpe_interp.checkpoints.native import require_replaceable
+    from vitpe_interp.training.resume import holds_history, holds_weights
+
+    require_replaceable(out)
+    weights, history = out / "model.safetensors", out / _HISTORY
+    if weights.exists() and not holds_weights(out / _CHECKPOINT, weights):
+        raise FileExistsError(f"{out} already holds a model. Choose another folder with --out.")
+    if history.exists() and not holds_history(out / _CHECKPOINT, history):
+        raise storage.foreign_file_error(history)

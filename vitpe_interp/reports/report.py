@@ -1,15 +1,15 @@
 """`report`: how one model uses position, measured and written up in one call."""
 
-import tempfile
 import textwrap
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, final
 
 from vitpe_interp import storage
 from vitpe_interp.analysis.measure import measure
-from vitpe_interp.analysis.result import Result
+from vitpe_interp.analysis.result import RECORD, Result
 from vitpe_interp.data.images import Images
 from vitpe_interp.data.load import load_images
 from vitpe_interp.distributed import is_main
@@ -28,6 +28,7 @@ from vitpe_interp.model.call import resolve
 from vitpe_interp.model.vit import HookedViT
 from vitpe_interp.reports.page import report_page
 from vitpe_interp.reports.text import findings, headline_table
+from vitpe_interp.viz.console import ascii_symbols
 
 DEFAULT_MODEL = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 _PAGE = "report.html"
@@ -53,7 +54,8 @@ class Report:
 
     def __repr__(self) -> str:
         about = self.result.about
-        table = headline_table(self.result.table).set_index("").to_string(index_names=False)
+        cells = headline_table(self.result.table).map(ascii_symbols)
+        table = cells.set_index("").to_string(index_names=False)
         bullets = (
             textwrap.fill(f"- {text}", 100, subsequent_indent="  ") for text in self.findings
         )
@@ -66,7 +68,7 @@ class Report:
             "\n".join(notes),
             f"Wrote {self.path} and {self.path.with_name('table.csv')}",
         ]
-        return "\n\n".join(filter(None, parts))
+        return ascii_symbols("\n\n".join(filter(None, parts)))
 
 
 def report(
@@ -88,38 +90,42 @@ def report(
     Args:
         model: A model, or anything that `HookedViT.from_pretrained` takes.
         images: Anything that `load_images` takes. By default, crops of a few built-in photos.
-        out: The folder to write. An earlier report there stays whole until this one is.
+        out: The folder to write. An earlier report there stays whole until this one is, and a
+            file of your own is never replaced.
         device: Where to load a model that is given by name.
         fast: Take the fast path; see `HookedViT.accelerated`.
-        batch_size: As in `measure`, like `skip_unreadable`.
+        batch_size: By default, one that suits the model and the device.
         seed: Fixes the permutations, and the split of the images for probes.
+        skip_unreadable: Leave out files that cannot be decoded, and list them.
+
+    Returns:
+        The numbers, the findings, what was left out, and the page's path.
 
     Example:
         ```python
         print(vi.report("facebook/dinov2-small", "photos/", out="dinov2/"))
         ```
     """
-    folder = Path(out).expanduser()
-    _require_writable(folder)
-    images = load_images(images)
-    if isinstance(model, HookedViT):
-        if device is not None:
-            raise ValueError("device is for a model given by name. Move this one with model.to().")
-        name, model = None, model.accelerated() if fast else model
-    else:
-        name, model = str(model), HookedViT.from_pretrained(model, device=device, fast=fast)
+    with reserve(out) as folder:
+        images = load_images(images)
+        if isinstance(model, HookedViT):
+            if device is not None:
+                raise ValueError("device is for a model given by name. Move this one with .to().")
+            name, model = None, model.accelerated() if fast else model
+        else:
+            name, model = str(model), HookedViT.from_pretrained(model, device=device, fast=fast)
 
-    conditions, metrics, left_out = _plan(model, images, seed)
-    options: dict[str, Any] = {"batch_size": batch_size, "skip_unreadable": skip_unreadable}
-    try:
-        result = measure(
-            model, images, [*metrics, PositionProbe()], conditions, seed=seed, **options
-        )
-    except NotApplicableError as error:  # only a probe learns this from the images it is given
-        left_out[_PROBES] = str(error)
-        result = measure(model, images, metrics, conditions, seed=seed, **options)
-    if is_main():
-        result.save(folder, extra={_PAGE: report_page(result, name, left_out)})
+        conditions, metrics, left_out = _plan(model, images, seed)
+        options: dict[str, Any] = {"batch_size": batch_size, "skip_unreadable": skip_unreadable}
+        try:
+            result = measure(
+                model, images, [*metrics, PositionProbe()], conditions, seed=seed, **options
+            )
+        except NotApplicableError as error:  # only a probe learns this from the images it is given
+            left_out[_PROBES] = str(error)
+            result = measure(model, images, metrics, conditions, seed=seed, **options)
+        if is_main():
+            result.save(folder, extra={_PAGE: report_page(result, name, left_out)})
     return Report(result, findings(result), left_out, folder / _PAGE)
 
 
@@ -150,19 +156,6 @@ def _plan(
     return conditions, metrics, left_out
 
 
-def _require_writable(folder: Path) -> None:
-    """Fail before the work, and without making a folder that bad input would leave empty."""
-    if not is_main():
-        return
-    absolute = folder.absolute()
-    try:
-        nearest = next(p for p in (absolute, *absolute.parents) if p.exists() or p.is_symlink())
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise OSError(f"Cannot write the report to {folder}: {error.strerror}.") from error
-    for name in (_PAGE, "table.csv", "result.json"):
-        if (folder / name).is_dir():
-            raise IsADirectoryError(f"Cannot write the report: {folder / name} is a folder.")
-    if nearest == absolute:
-        with storage.claim(folder):  # refuses a folder that another process is writing
-            pass
+def reserve(out: storage.StrPath) -> AbstractContextManager[Path]:
+    """Hold the folder of a report for the whole run. One that cannot take it is refused now."""
+    return RECORD.reserve(out, [_PAGE, "table.csv"])

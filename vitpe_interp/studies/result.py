@@ -1,6 +1,7 @@
 """What `run_study` returns: the tidy table, the verdicts, and the way to each model."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, final
@@ -15,6 +16,7 @@ from vitpe_interp.model.vit import HookedViT
 from vitpe_interp.studies.claims import verdict_table
 
 COLUMNS = {"run": "str", "seed": "int64", "measurement": "str", **measured.COLUMNS}
+_RECORD = storage.Record("study.json", key="claims")
 _KEYS = ["run", "measurement", "condition", "metric", "variant", "site", "layer", "head"]
 
 
@@ -72,22 +74,27 @@ class StudyResult:
         record: Mapping[str, Any] = records[run, seed]
         return record
 
-    def files(self) -> dict[str, str]:
-        """study.json, which `load` reads, and the tables for other tools."""
+    @staticmethod
+    def reserve(folder: Path) -> AbstractContextManager[Path]:
+        """Hold `folder` for a study. One where `write` would replace a user's file is refused."""
+        return _RECORD.reserve(folder, ["table.csv", "claims.csv", "report.html"])
+
+    def write(self, page: str) -> None:
+        """Write study.json, which `load` reads, the tables, and `page` as report.html."""
         tables = {"table": self.table, "claims": self.claims}
         cells = {
             name: table.astype(object).where(table.notna(), None).to_numpy().tolist()
             for name, table in tables.items()
         }
-        return {
-            "study.json": storage.versioned_json({"about": self.about, **cells}),
-            **{f"{name}.csv": storage.csv_text(table) for name, table in tables.items()},
-        }
+        exports = {f"{name}.csv": storage.csv_text(table) for name, table in tables.items()}
+        content = {"about": self.about, **cells}
+        files = _RECORD.files(self.folder, content, {**exports, "report.html": page})
+        storage.write_files(self.folder, files)
 
     @classmethod
     def load(cls, folder: storage.StrPath) -> Self:
         """Open the folder that holds a study's report, such as `"studies/quick"`."""
-        path = Path(folder).expanduser().resolve() / "study.json"
+        path = Path(folder).expanduser().resolve() / _RECORD.name
         content = storage.read_json(path)
         try:
             tables = study_table(content["table"]), verdict_table(content["claims"])

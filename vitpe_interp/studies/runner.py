@@ -3,7 +3,6 @@
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +50,9 @@ def run_study(
         out: The folder for the models and the reports of any number of studies.
         device: The CPU by default.
         progress: Say what is being done.
+
+    Returns:
+        The table of every number, the verdicts, and the way to each model.
     """
     study = study if isinstance(study, Study) else load_study(study)
     out, on = Path(out).expanduser().resolve(), distributed.local_device(device)
@@ -72,7 +74,7 @@ def run_study(
         own = _of_run(measurements, key[0]).values()
         return jobs[key].is_trained and all(jobs[key].is_measured(*each) for each in own)
 
-    with storage.claim(out / study.name) if rank == 0 else nullcontext():
+    with StudyResult.reserve(out / study.name):
         pending = distributed.gather([key for key in jobs if not is_done(key)])[0]
         # Runs that differ only in name have one folder, and so go to one process.
         folders = list(dict.fromkeys(jobs[key].folder for key in pending))
@@ -88,8 +90,7 @@ def run_study(
             time.sleep(1)
         result = _collect(study, jobs, measurements, test_images, out / study.name)
         if rank == 0:
-            report = render_report(study, result)
-            storage.write_files(result.folder, {**result.files(), "report.html": report})
+            result.write(render_report(study, result))
     distributed.gather(None)  # no process returns before the report is there
     return result
 

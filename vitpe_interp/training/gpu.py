@@ -1,4 +1,4 @@
-"""The step on a GPU: compiled where it can be, and replayed with its optimiser as one CUDA graph."""
+"""The step on a GPU: compiled if it can be, and replayed with its optimiser as one CUDA graph."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,23 +24,15 @@ from vitpe_interp.fingerprint import fingerprint, settings_of
 from vitpe_interp.hooks.intervention import Interventions, flatten
 from vitpe_interp.model.call import resolve
 from vitpe_interp.model.vit import HookedViT
-from vitpe_interp.storage import StrPath, claim
+from vitpe_interp.storage import StrPath
 from vitpe_interp.training.augment import random_crop
 from vitpe_interp.training.feed import Feed
 from vitpe_interp.training.gpu import accelerated
+from vitpe_interp.training.history import history_table
 from vitpe_interp.training.recipe import Recipe
 from vitpe_interp.training.resume import Checkpoint, scheme_code
 from vitpe_interp.training.step import MixedPrecision, Step
 
-_COLUMNS = [
-    "epoch",
-    "loss",
-    "train_accuracy",
-    "eval_accuracy",
-    "lr",
-    "seconds",
-    "images_per_second",
-]
 _STEPS_BETWEEN_CHECKS = 25  # reading the loss waits for the GPU
 
 
@@ -95,9 +86,7 @@ def train(
     with ExitStack() as stack:
         weights, saver = model.state_dict(), None
         if checkpoint is not None:
-            folder = Path(checkpoint).expanduser()
-            if is_main():
-                stack.enter_context(claim(folder))
+            folder = stack.enter_context(Checkpoint.reserve(checkpoint))
             settings = {
                 **settings_of(recipe),
                 **settings_of(replace(cfg, provenance={})),
@@ -138,7 +127,7 @@ def train(
             if saver is not None:
                 saver.save(step.optimizer.state, rows, is_last)
 
-    history = pd.DataFrame(rows, columns=_COLUMNS).astype({"epoch": int})
+    history = history_table(rows)
     provenance: dict[str, Any] = {
         "recipe": asdict(recipe),
         "data": _described(images),

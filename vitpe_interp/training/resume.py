@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, final
 
@@ -13,6 +14,7 @@ from vitpe_interp import storage
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.fingerprint import fingerprint, own_code
 from vitpe_interp.model.position.scheme import SCHEMES
+from vitpe_interp.training.history import history_table
 
 _SETTINGS, _STATE = "training.json", "training.safetensors"
 _SECONDS_BETWEEN_SAVES = 3.0
@@ -30,6 +32,14 @@ def holds_weights(folder: Path, weights_file: Path) -> bool:
         return False
     saved, weights = storage.read_tensors(folder / _STATE), storage.read_tensors(weights_file)
     return all(name in saved and torch.equal(saved[name], w) for name, w in weights.items())
+
+
+def holds_history(folder: Path, history_file: Path) -> bool:
+    """Whether the checkpoint in `folder` has the very history that this CSV file has."""
+    if not (folder / _STATE).exists():
+        return False
+    history = history_table(storage.read_tensors(folder / _STATE)["history"].tolist())
+    return history_file.read_bytes().splitlines() == storage.csv_text(history).encode().splitlines()
 
 
 @final
@@ -54,6 +64,11 @@ class Checkpoint:
         )
         self.saved_at = -float("inf")
         self.was_ahead = False
+
+    @staticmethod
+    def reserve(folder: storage.StrPath) -> AbstractContextManager[Path]:
+        """Hold `folder` for a run. One where a save would replace a user's file is refused."""
+        return storage.Record(_SETTINGS, key="initial weights").reserve(folder, [_STATE])
 
     def restore(self, optimizer_state: Mapping[str, Tensor]) -> list[list[float]]:
         """Load the weights and `optimizer_state` in place, and return the history so far."""
