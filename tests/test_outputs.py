@@ -23,7 +23,10 @@ data = { source = "shapes", train_limit = 8, test_limit = 8 }
 model = { d_model = 16, n_layers = 1, n_heads = 2, d_mlp = 16, patch_size = 8 }
 runs.plain.trained = false
 measure.main.metrics = ["Loss"]
-claims = [{ text = "Positif, évidemment", value = { metric = "loss" }, at_least = 0 }]
+[[claims]]
+text = "Positif, évidemment"
+value = { metric = "loss", run = "plain", condition = "intact" }
+at_least = 0
 """
 
 

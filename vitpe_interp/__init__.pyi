@@ -54,9 +54,10 @@ from .studies.reading import load_study as load_study
 from .studies.result import StudyResult as StudyResult
 from .studies.runner import run_study as run_study
 from .studies.study import Study as Study
-from .training.loop import new_model as new_model
 from .training.loop import train as train
 from .training.recipe import Recipe as Recipe
+from .training.untrained import new_model as new_model
+from .training.untrained import with_new_head as with_new_head
 from .viz.circuits import attention_heads as attention_heads
 from .viz.circuits import attention_pattern as attention_pattern
 from .viz.viewer.show import show_attention as show_attention

@@ -38,7 +38,7 @@ def _leave() -> None:
 
 
 @cache
-def gradient_group(device: torch.device) -> "dist.ProcessGroup | None":
+def gradient_group(device: torch.device) -> Any:
     """The group that averages gradients on `device`: NCCL's for CUDA, or None for the default."""
     use_nccl = device.type == "cuda" and dist.is_nccl_available()
     return dist.new_group(backend="nccl") if use_nccl else None

@@ -10,6 +10,7 @@ import vitpe_interp as vi
 from tests.helpers import noise_images, small_model
 from vitpe_interp import storage
 from vitpe_interp.training import loop, resume
+from vitpe_interp.training.step import Step
 
 RESULTS = ["epoch", "loss", "train_accuracy", "eval_accuracy", "lr"]
 
@@ -37,25 +38,43 @@ def test_an_interrupted_run_ends_with_the_same_bits(tmp_path, monkeypatch, stop_
     monkeypatch.setattr(resume, "_SECONDS_BETWEEN_SAVES", 0)
     model, steps = small_model(dropout=0.1), []
 
-    def interrupt_once(_, hook):
-        if model.training:
-            steps.append(int(hook.run.step))
-            if len(steps) == stop_at + 1:
-                raise KeyboardInterrupt
+    take_step = Step.__call__
 
-    model.add_hook("hook_embed", interrupt_once)
+    def interrupt_once(step, *batch):
+        steps.append(int(step.number))
+        if len(steps) == stop_at + 1:
+            raise KeyboardInterrupt
+        take_step(step, *batch)
+
+    unbroken = run(None)
+    monkeypatch.setattr(Step, "__call__", interrupt_once)
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path, model)
-    assert_same(run(tmp_path, model), run(None))
+    assert_same(run(tmp_path, model), unbroken)
     assert steps == [*range(stop_at + 1), *range(stop_at // 2 * 2, 6)]
 
 
-def test_a_finished_run_is_loaded_and_not_repeated(tmp_path):
-    model, history = run(tmp_path)
+def test_a_finished_run_is_loaded_and_not_repeated(tmp_path, monkeypatch):
+    (model, history), unsaved = run(tmp_path), run(None)
+    monkeypatch.setattr(Step, "__call__", lambda *_: pytest.fail("a finished run took a step"))
     for again in (small_model(dropout=0.1), model):
-        again.add_hook("hook_embed", lambda *_: pytest.fail("a finished run took a step"))
         assert run(tmp_path, again)[1].equals(history)
-        assert_same((again, history), run(None))
+        assert_same((again, history), unsaved)
+
+
+def test_hooks_and_open_interventions_are_part_of_the_run(tmp_path):
+    def run_under(edit):
+        model = small_model()
+        with model.hooks([("z", lambda z, hook: z / model.cfg.n_heads)]), model.intervene(edit):
+            return run(tmp_path, model)
+
+    first = run_under(vi.ScalePE(0.5))
+    assert "ScalePE(alpha=0.5)" in first[0].cfg.provenance["interventions"]
+    assert_same(run_under(vi.ScalePE(0.5)), first)
+    with pytest.raises(ValueError, match="it has hooks = "):
+        run_under(vi.AblatePE())
+    with pytest.raises(ValueError, match="it has hooks = "):
+        run(tmp_path, small_model())
 
 
 def test_a_checkpoint_of_another_run_is_refused(tmp_path):

@@ -70,6 +70,7 @@ def train(
     from vitpe_interp.distributed import is_main, local_device
     from vitpe_interp.interventions.tokens import PermuteTokens
     from vitpe_interp.training import loop
+    from vitpe_interp.training.untrained import new_model
 
     given = {
         "epochs": epochs,
@@ -100,7 +101,7 @@ def train(
             d_mlp=2 * d_model if d_mlp is None else d_mlp,
             n_classes=n_classes,
         )
-        model = loop.new_model(cfg, seed).to(target)
+        model = new_model(cfg, seed).to(target)
         history = loop.train(
             model,
             images,

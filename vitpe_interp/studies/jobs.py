@@ -12,15 +12,33 @@ import torch
 
 from vitpe_interp import storage
 from vitpe_interp.analysis.measure import measure
+from vitpe_interp.analysis.result import RECORD
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.data.images import Images
 from vitpe_interp.fingerprint import fingerprint, settings_of
 from vitpe_interp.model.vit import HookedViT
-from vitpe_interp.studies.study import RUNS_FOLDER, Measurement, Run
-from vitpe_interp.training.loop import count_classes, hardware, new_model, train
+from vitpe_interp.studies.study import RUNS_FOLDER, Measurement, ModelSpec
+from vitpe_interp.training.loop import count_classes, hardware, train
 from vitpe_interp.training.resume import scheme_code
+from vitpe_interp.training.untrained import new_model
 
-_RECORD = "run.json"  # written last, so it marks a whole model
+_RUN_FILE = "run.json"  # written last, so it marks a whole model
+
+
+@final
+class MeasureTask:
+    """A measurement on its images.
+
+    Attributes:
+        key: A hash of both. It is taken once, since a user's metric may change its own globals.
+    """
+
+    def __init__(self, measurement: Measurement, test_images: Images) -> None:
+        self.measurement = measurement
+        self.images = test_images.sample(measurement.limit or len(test_images))
+        # A list, since the order of the conditions decides what fragility is measured against.
+        conditions = list(measurement.conditions.items())
+        self.key = fingerprint([measurement.metrics, conditions, self.images.fingerprint])
 
 
 @final
@@ -28,7 +46,7 @@ _RECORD = "run.json"  # written last, so it marks a whole model
 class Job:
     """A model to train and measure. Its folder depends on all that decides its weights, only."""
 
-    run: Run
+    run: ModelSpec
     seed: int
     images: Images
     out: Path
@@ -62,11 +80,11 @@ class Job:
 
     @property
     def is_trained(self) -> bool:
-        return (self.folder / _RECORD).exists()
+        return (self.folder / _RUN_FILE).exists()
 
     def record(self) -> dict[str, Any]:
         """What was really run: the recipe, the hardware and the time."""
-        return storage.read_json(self.folder / _RECORD)
+        return storage.read_json(self.folder / _RUN_FILE)
 
     def train(self, device: torch.device, progress: bool) -> None:
         """Train from the last checkpoint, if there is one, and store the model."""
@@ -89,25 +107,20 @@ class Job:
             "hardware": hardware(device),
             "seconds": float(seconds),
         }
-        storage.write_files(self.folder, {**files, _RECORD: storage.versioned_json(record)})
+        storage.write_files(self.folder, {**files, _RUN_FILE: storage.versioned_json(record)})
         shutil.rmtree(checkpoint, ignore_errors=True)
 
-    def measurement_folder(self, measurement: Measurement, images: Images) -> Path:
-        # A list, since the order of the conditions decides what fragility is measured against.
-        conditions = list(measurement.conditions.items())
-        key = fingerprint([measurement.metrics, conditions, images.fingerprint])
-        return self.folder / "measured" / key
+    def measurement_folder(self, task: MeasureTask) -> Path:
+        return self.folder / "measured" / task.key
 
-    def is_measured(self, measurement: Measurement, images: Images) -> bool:
-        return (self.measurement_folder(measurement, images) / "result.json").exists()
+    def is_measured(self, task: MeasureTask) -> bool:
+        return (self.measurement_folder(task) / RECORD.name).exists()
 
-    def measure(
-        self, measurement: Measurement, images: Images, device: torch.device, progress: bool
-    ) -> None:
+    def measure(self, task: MeasureTask, device: torch.device, progress: bool) -> None:
         """Measure the stored model, and store the result."""
-        model = HookedViT.from_pretrained(self.folder, device=device)
+        model, block = HookedViT.from_pretrained(self.folder, device=device), task.measurement
         result = measure(
-            model, images, list(measurement.metrics), measurement.conditions, progress=progress
+            model, task.images, list(block.metrics), block.conditions, progress=progress
         )
         result = replace(result, about={**result.about, "hardware": hardware(device)})
-        result.save(self.measurement_folder(measurement, images))
+        result.save(self.measurement_folder(task))

@@ -18,7 +18,7 @@ from vitpe_interp.studies.data import Data
 from vitpe_interp.studies.selection import Selection, listed
 from vitpe_interp.studies.settings import Table, build, merged, public_value, typed, within
 from vitpe_interp.studies.source import read_toml, study_path
-from vitpe_interp.studies.study import Measurement, Part, Run, Study
+from vitpe_interp.studies.study import Measurement, ModelSpec, SectionSpec, Study
 from vitpe_interp.training.recipe import Recipe
 
 _LARGE_SIDE = 100  # pixels; between CIFAR or Tiny ImageNet, and ImageNet
@@ -156,7 +156,7 @@ def _study(name: str, table: Table, base: Path) -> Study:
             claims.append(_claim(entry, names))
     for number, entry in enumerate(file.sections, 1):
         with within(f"[[sections]] number {number}"):
-            sections.append(_part(entry, names))
+            sections.append(_section(entry, names))
     return Study(
         name=name,
         title=file.title or name,
@@ -199,12 +199,12 @@ def _interventions(entries: _Entries, base: Path) -> tuple[Intervention, ...]:
     return tuple(public_value(Intervention, opened(entry)) for entry in entries)  # type: ignore[type-abstract]
 
 
-def _run(table: _RunTable, file: _File, base: Path) -> Run:
+def _run(table: _RunTable, file: _File, base: Path) -> ModelSpec:
     if not table.trained and (table.train or table.interventions):
         raise ValueError("A run with trained = false takes no train or interventions.")
     recipe = _recipe(merged(file.train, table.train)) if table.trained else None
     cfg = _config(merged(file.model, table.model))
-    return Run(cfg, recipe, _interventions(table.interventions, base))
+    return ModelSpec(cfg, recipe, _interventions(table.interventions, base))
 
 
 def _measurement(
@@ -244,9 +244,9 @@ def _claim(table: Table, names: _Names) -> Claim:
     return build(Claim, {key: table[key] for key in table if key not in sides}, **sides)
 
 
-def _part(table: Table, names: _Names) -> Part:
+def _section(table: Table, names: _Names) -> SectionSpec:
     rest = dict(table)
     if "show" not in rest:
-        return build(Part, rest)  # which names the key that is mistyped or missing
+        return build(SectionSpec, rest)  # which names the key that is mistyped or missing
     show = tuple(_selection(entry, names) for entry in typed("show", rest.pop("show"), list[Table]))
-    return build(Part, rest, show=show)
+    return build(SectionSpec, rest, show=show)

@@ -10,7 +10,7 @@ from vitpe_interp.studies.figures import in_table, shown, spread_text
 from vitpe_interp.studies.result import StudyResult
 from vitpe_interp.studies.selection import Selection, listed
 from vitpe_interp.studies.settings import within
-from vitpe_interp.studies.study import Part, Study
+from vitpe_interp.studies.study import SectionSpec, Study
 from vitpe_interp.viz.page import Section, render_page
 
 
@@ -29,15 +29,15 @@ def render_report(study: Study, result: StudyResult) -> str:
     }
     sections = [Section("The question", [study.description])] if study.description else []
     sections += [_verdicts(result.claims, study.beside)] if study.claims else []
-    sections += [_section(study, part, table, result) for part in _parts(study, table)]
+    sections += [_section(study, spec, table, result) for spec in _section_specs(study, table)]
     return render_page(study.title, [*sections, _what_was_run(study, result)], facts)
 
 
 def check_sections(study: Study, table: pd.DataFrame) -> None:
     """Raise if a section selects what `table` lacks."""
-    for part in study.sections:
-        with within(f"The section {part.heading!r}"):
-            for selection in _available(study, part, table):
+    for spec in study.sections:
+        with within(f"The section {spec.heading!r}"):
+            for selection in _available(study, spec, table):
                 in_table(selection).values(table)
 
 
@@ -45,24 +45,24 @@ def _distinct(values: Iterable[object]) -> str:
     return ", ".join(dict.fromkeys(map(str, values)))
 
 
-def _parts(study: Study, table: pd.DataFrame) -> Sequence[Part]:
+def _section_specs(study: Study, table: pd.DataFrame) -> Sequence[SectionSpec]:
     if study.sections:
         return study.sections
     keys = ["measurement", "metric", "site", "variant"]
     distinct = table[keys].drop_duplicates().astype(object)
     entries: list[Any] = distinct.where(distinct.notna(), None).to_dict("records")
     return [
-        Part(name, [Selection(**entry) for entry in entries if entry["measurement"] == name])
+        SectionSpec(name, [Selection(**entry) for entry in entries if entry["measurement"] == name])
         for name in table["measurement"].unique()
     ]
 
 
-def _available(study: Study, part: Part, table: pd.DataFrame) -> Sequence[Selection]:
-    """The part's selections. Where runs were left out, only what the others give of them."""
+def _available(study: Study, spec: SectionSpec, table: pd.DataFrame) -> Sequence[Selection]:
+    """The section's selections. Where runs were left out, only what the others give of them."""
     if all(run in study.runs for block in study.measurements.values() for run in block.runs):
-        return part.show
+        return spec.show
     narrowed = []
-    for selection in part.show:
+    for selection in spec.show:
         rows = table
         for column in ("metric", "run", "condition", "measurement", "site", "variant"):
             names = listed(getattr(in_table(selection), column))
@@ -73,17 +73,17 @@ def _available(study: Study, part: Part, table: pd.DataFrame) -> Sequence[Select
     return narrowed
 
 
-def _section(study: Study, part: Part, table: pd.DataFrame, result: StudyResult) -> Section:
-    with within(f"The section {part.heading!r}"):
-        selections = _available(study, part, table)
+def _section(study: Study, spec: SectionSpec, table: pd.DataFrame, result: StudyResult) -> Section:
+    with within(f"The section {spec.heading!r}"):
+        selections = _available(study, spec, table)
         items = [item for selection in selections for item in shown(selection, table, result)]
-    n_missing = len(part.show) - len(selections)
+    n_missing = len(spec.show) - len(selections)
     return Section(
-        part.heading,
-        [part.text] if part.text else [],
+        spec.heading,
+        [spec.text] if spec.text else [],
         [item for item in items if not isinstance(item, pd.DataFrame)],
         [item for item in items if isinstance(item, pd.DataFrame)],
-        f"Not run: {n_missing} of this section's {len(part.show)} parts." if n_missing else "",
+        f"Not run: {n_missing} of this section's {len(spec.show)} parts." if n_missing else "",
     )
 
 

@@ -15,16 +15,16 @@ from vitpe_interp.analysis.result import Result
 from vitpe_interp.data.images import Images, require_held_out
 from vitpe_interp.model.call import resolve
 from vitpe_interp.studies.claims import judge
-from vitpe_interp.studies.jobs import Job
+from vitpe_interp.studies.jobs import Job, MeasureTask
 from vitpe_interp.studies.reading import load_study
 from vitpe_interp.studies.report import check_sections, render_report
 from vitpe_interp.studies.result import StudyResult, study_table
 from vitpe_interp.studies.settings import within
-from vitpe_interp.studies.study import Measurement, Study
-from vitpe_interp.training.loop import new_model
+from vitpe_interp.studies.study import Study
+from vitpe_interp.training.untrained import new_model
 
 _Jobs = Mapping[tuple[str, int], Job]  # by run and seed
-_Measurements = Mapping[str, tuple[Measurement, Images]]
+_Measurements = Mapping[str, MeasureTask]
 
 
 def run_study(
@@ -60,8 +60,7 @@ def run_study(
     train_images, test_images = study.data.train(), study.data.test()
     require_held_out(test_images, train_images)
     measurements = {
-        name: (block, test_images.sample(block.limit or len(test_images)))
-        for name, block in study.measurements.items()
+        name: MeasureTask(block, test_images) for name, block in study.measurements.items()
     }
     # Seed by seed, so that a study which is cut short has whole seeds.
     jobs = {
@@ -69,10 +68,11 @@ def run_study(
         for seed in study.seeds
         for name, run in study.runs.items()
     }
+    _require_same_work(jobs, measurements)
 
     def is_done(key: tuple[str, int]) -> bool:
         own = _of_run(measurements, key[0]).values()
-        return jobs[key].is_trained and all(jobs[key].is_measured(*each) for each in own)
+        return jobs[key].is_trained and all(map(jobs[key].is_measured, own))
 
     with StudyResult.reserve(out / study.name):
         pending = distributed.gather([key for key in jobs if not is_done(key)])[0]
@@ -95,8 +95,18 @@ def run_study(
     return result
 
 
+def _require_same_work(jobs: _Jobs, measurements: _Measurements) -> None:
+    """Processes that expect different folders would wait for one another for ever."""
+    mine = [job.folder.name for job in jobs.values()], [task.key for task in measurements.values()]
+    if any(theirs != mine for theirs in distributed.gather(mine)):
+        raise ValueError(
+            "The processes were given different studies. The globals that your own scheme, "
+            "metric or intervention reads must be the same in each: seed what is drawn at random."
+        )
+
+
 def _of_run(measurements: _Measurements, run: str) -> _Measurements:
-    return {name: each for name, each in measurements.items() if run in each[0].runs}
+    return {name: task for name, task in measurements.items() if run in task.measurement.runs}
 
 
 def _complete(
@@ -111,10 +121,10 @@ def _complete(
         if not job.is_trained:
             say(f"{'training' if job.run.recipe else 'building'} {job.folder.name}")
             job.train(device, bars)
-        for name, (block, images) in measurements.items():
-            if not job.is_measured(block, images):
+        for name, task in measurements.items():
+            if not job.is_measured(task):
                 say(f"measuring {name}")
-                job.measure(block, images, device, bars)
+                job.measure(task, device, bars)
 
 
 def _rehearse(study: Study, jobs: _Jobs, measurements: _Measurements, device: torch.device) -> None:
@@ -125,10 +135,10 @@ def _rehearse(study: Study, jobs: _Jobs, measurements: _Measurements, device: to
         with within(f"[runs.{name}]"):
             model = new_model(job.cfg, job.seed).to(device).eval()
             resolve(model, run.interventions)
-        for title, (block, images) in _of_run(measurements, name).items():
+        for title, task in _of_run(measurements, name).items():
             with within(f"[measure.{title}] of the run {name!r}"):
-                metrics, few = list(block.metrics), _few(images)
-                result = measure(model, few, metrics, block.conditions, progress=False)
+                block, few = task.measurement, _few(task.images)
+                result = measure(model, few, list(block.metrics), block.conditions, progress=False)
             rows += _rows(name, job.seed, title, result)
     table = study.with_depths(study_table(rows))
     judge(study.claims, table, study.runs, study.beside, other_data={})
@@ -159,8 +169,8 @@ def _collect(
         }
         for seed in study.seeds:
             job, measured = jobs[name, seed], {}
-            for title, each in _of_run(measurements, name).items():
-                result = Result.load(place := job.measurement_folder(*each))
+            for title, task in _of_run(measurements, name).items():
+                result = Result.load(place := job.measurement_folder(task))
                 measured[title] = place.relative_to(job.out).as_posix()
                 measured_on.add(result.about["hardware"])
                 rows += _rows(name, seed, title, result)
@@ -173,7 +183,7 @@ def _collect(
         "train_images": f"{len(job.images):,} images from {job.images.description}",
         "test_images": f"{len(test_images):,} images from {test_images.description}",
         "measured_on": sorted(measured_on),
-        "n_images": {name: len(images) for name, (_, images) in measurements.items()},
+        "n_images": {name: len(task.images) for name, task in measurements.items()},
         "models": models,
     }
     table = study_table(rows)

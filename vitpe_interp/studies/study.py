@@ -19,7 +19,7 @@ RUNS_FOLDER = "runs"
 
 @final
 @dataclass(frozen=True)
-class Run:
+class ModelSpec:
     """One kind of model. Its classes come from the data, and with no recipe it stays untrained."""
 
     cfg: HookedViTConfig
@@ -40,7 +40,7 @@ class Measurement:
 
 @final
 @dataclass(frozen=True)
-class Part:
+class SectionSpec:
     """A section of the report: a figure or a table for each selection in `show`."""
 
     heading: str
@@ -67,11 +67,11 @@ class Study:
     description: str = ""
     data: Data
     seeds: Sequence[int]
-    runs: Mapping[str, Run]
+    runs: Mapping[str, ModelSpec]
     measurements: Mapping[str, Measurement]
     claims: Sequence[Claim] = ()
     beside: str | None = None
-    sections: Sequence[Part] = ()
+    sections: Sequence[SectionSpec] = ()
 
     def __post_init__(self) -> None:
         if self.name.lower() in ("", ".", "..", RUNS_FOLDER):

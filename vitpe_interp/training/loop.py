@@ -3,7 +3,7 @@
 import math
 import platform
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
@@ -16,11 +16,13 @@ from tqdm import tqdm
 
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.data.images import Images
+from vitpe_interp.data.labels import match_classes
 from vitpe_interp.data.load import load_images
 from vitpe_interp.data.preprocess import normalize
 from vitpe_interp.devices import seeded
 from vitpe_interp.distributed import gather, is_main, world
-from vitpe_interp.fingerprint import fingerprint, settings_of
+from vitpe_interp.errors import NotApplicableError
+from vitpe_interp.fingerprint import fingerprint, hooks_fingerprint, settings_of
 from vitpe_interp.hooks.intervention import Interventions, flatten
 from vitpe_interp.model.call import resolve
 from vitpe_interp.model.vit import HookedViT
@@ -34,12 +36,6 @@ from vitpe_interp.training.resume import Checkpoint, scheme_code
 from vitpe_interp.training.step import MixedPrecision, Step
 
 _STEPS_BETWEEN_CHECKS = 25  # reading the loss waits for the GPU
-
-
-def new_model(cfg: HookedViTConfig, seed: int = 0) -> HookedViT:
-    """An untrained model on the CPU, whose weights depend on `seed` alone."""
-    with seeded(torch.device("cpu"), seed):
-        return HookedViT(cfg)
 
 
 def train(
@@ -62,7 +58,8 @@ def train(
         ```
 
     Args:
-        model: Its parameters that require a gradient are trained. It takes the images' class names.
+        model: Its parameters that require a gradient are trained. If its classes have names, the
+            images' are matched to them; if not, it takes the images' names. See `with_new_head`.
         images: Labelled images, or anything that `load_images` opens.
         eval_images: Scored after each epoch, with no intervention. They never affect the training.
         interventions: Applied at every step, with fresh draws. `PermuteTokens()` gives RPT.
@@ -78,10 +75,10 @@ def train(
     asked, edits = Recipe.from_dict(recipe_fields), flatten(interventions)
     images = load_images(images)
     eval_images = None if eval_images is None else load_images(eval_images)
-    _require_trainable(model, images)
+    cfg = replace(model.cfg, class_names=_class_names(model.cfg, images))
+    _require_trainable(model)
     resolve(model, edits)
     recipe = _fitted(asked, images, model.device)
-    cfg = replace(model.cfg, class_names=images.classes or model.cfg.class_names)
 
     with ExitStack() as stack:
         weights, saver = model.state_dict(), None
@@ -95,6 +92,8 @@ def train(
                 "eval_images": None if eval_images is None else eval_images.fingerprint,
                 "interventions": [f"{type(edit).__name__} {fingerprint(edit)}" for edit in edits],
             }
+            if scopes := model.scopes.active():
+                settings["hooks"] = hooks_fingerprint(scopes)
             saver = Checkpoint(folder, settings, weights)
             stack.enter_context(_undone_on_failure(model))
         held_out = None if eval_images is None else Feed(eval_images, cfg, model.device)
@@ -132,7 +131,7 @@ def train(
         "recipe": asdict(recipe),
         "data": _described(images),
         "eval_data": None if eval_images is None else _described(eval_images),
-        "interventions": [repr(edit) for edit in edits],
+        "interventions": [repr(edit) for edit in (*model.scopes.active(), *edits)],
         "accuracy": None if eval_images is None else float(history["eval_accuracy"].iloc[-1]),
         "hardware": hardware(model.device),
     }
@@ -165,13 +164,24 @@ def count_classes(images: Images) -> int:
     return len(images.classes) if images.classes else int(images.labels.max()) + 1
 
 
-def _require_trainable(model: HookedViT, images: Images) -> None:
+def _class_names(cfg: HookedViTConfig, images: Images) -> Sequence[str] | None:
+    """The names of the logits after training. A head that has names keeps them."""
     needed = count_classes(images)
-    if needed > model.cfg.n_classes or (images.classes and needed != model.cfg.n_classes):
+    way_out = "For other classes, train vi.with_new_head(model, classes)."
+    if cfg.class_names and images.classes:
+        try:
+            match_classes(images, cfg.class_names, cfg.n_classes)
+        except NotApplicableError as error:
+            raise NotApplicableError(f"{error} {way_out}") from None
+    elif needed > cfg.n_classes or (images.classes and needed != cfg.n_classes):
         raise ValueError(
             f"The {_described(images)} have {needed} classes, and the model has "
-            f"{model.cfg.n_classes}. Build it with n_classes={needed}."
+            f"{cfg.n_classes}. Build it with n_classes={needed}. {way_out}"
         )
+    return cfg.class_names or images.classes
+
+
+def _require_trainable(model: HookedViT) -> None:
     if any(weight.dtype != torch.float32 for weight in model.parameters()):
         raise ValueError("Training keeps the weights in fp32. Call model.float() first.")
     if not any(weight.requires_grad for weight in model.parameters()):

@@ -111,6 +111,8 @@ class Checkpoint:
         name, advice = changed[0], "Use the same settings, or another folder"
         if name == "initial weights":
             advice = "Start from the same model, as new_model(cfg, seed) gives, or another folder"
+        elif name in ("hooks", "interventions") or name.startswith("the code of"):
+            advice += ". The globals that your code reads count too, even a list that it fills"
         raise ValueError(
             f"The checkpoint in {self.folder} is of another run: it has {name} = "
             f"{found.get(name)!r}, and this run {self.settings.get(name)!r}. {advice}."
