@@ -1,4 +1,5 @@
 import html
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -110,6 +111,13 @@ def test_a_few_images_give_no_verdict(tmp_path, unpainted):
     text = " ".join(vi.report(small_model("sincos"), noise_images(6), tmp_path).findings)
     assert text.count("too few images") == 3
     assert "clearly" not in text
+
+
+def test_a_probe_that_is_scored_on_one_group_of_images_gets_no_verdict(tmp_path, unpainted):
+    images = replace(noise_images(60), groups=np.arange(60) % 5)
+    text = " ".join(vi.report(small_model("sincos"), images, tmp_path).findings)
+    assert "so it has no interval" in text
+    assert "nan" not in text
 
 
 def test_a_high_ssdc_is_no_finding_where_it_is_unreliable():

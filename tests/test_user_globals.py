@@ -51,6 +51,8 @@ GLOBALS = {
 }
 OTHER_READERS = {
     "function": "K = {n}\nvalue = vi.MovePositions(to=lambda p: p + K)",
+    "own slots": "@dataclasses.dataclass(frozen=True, slots=True)\n"
+    "class A(vi.Intervention):\n  k: int\n  resolve = None\nvalue = A({n})",
     "property": "K = {n}\nclass A:\n  k = property(lambda self: K)\nvalue = A()",
     "base": "K = {n}\nclass A:\n  def f(self): return K\nclass B(A): pass\nvalue = B()",
     "decorated": "K = {n}\nclass A:\n  @torch.no_grad()\n  def f(self): return K\nvalue = A()",

@@ -158,6 +158,8 @@ def _parts(value: Any) -> list[Any] | None:
     if members and hasattr(value, "__dict__") and not isinstance(value, type):
         cached = {name for name, each in members.items() if isinstance(each, cached_property)}
         state = {name: each for name, each in vars(value).items() if name not in cached}
+        if is_dataclass(kind) and "__slots__" in members:
+            state |= _fields(value)
         return [kind.__name__, state, own_code(kind)]
     return None
 

@@ -121,9 +121,11 @@ def save_and_from_pretrained(device):
 
 @feature
 def from_model(device):
-    from tests.checkpoints.oracles import timm_model
+    import timm
 
-    model = vi.HookedViT.from_model(timm_model("vit_tiny_patch16_224").to(device))
+    torch.manual_seed(0)
+    sizes = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "depth": 1}
+    model = vi.HookedViT.from_model(timm.create_model("vit_tiny_patch16_224", **sizes).to(device))
     assert model.device.type == device
     return model(model.preprocess(IMAGES[:2]))
 

@@ -69,7 +69,7 @@ def test_hooks_and_open_interventions_are_part_of_the_run(tmp_path):
             return run(tmp_path, model)
 
     first = run_under(vi.ScalePE(0.5))
-    assert "ScalePE(alpha=0.5)" in first[0].cfg.provenance["interventions"]
+    assert "ScalePE(alpha=0.5)" in first[0].cfg.provenance["scopes"]
     assert_same(run_under(vi.ScalePE(0.5)), first)
     with pytest.raises(ValueError, match="it has hooks = "):
         run_under(vi.AblatePE())

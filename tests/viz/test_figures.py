@@ -14,7 +14,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 
 import vitpe_interp as vi
 from tests.helpers import noise_images, pixels, small_model
-from vitpe_interp.viz.style import looks
+from vitpe_interp.viz.style import line_styles
 
 ODD = ["_hidden", "$x^$ and $5", "</script><b>", "=1+1"]
 
@@ -129,8 +129,8 @@ def test_a_condition_keeps_its_look_in_every_figure(result):
 
 def test_looks_differ_even_without_colour():
     names = ["intact", *(f"scale {i}" for i in range(29))]
-    assert len({look.color for look in looks(names[:10]).values()}) == 10
-    assert len({(look.marker, look.linestyle) for look in looks(names).values()}) == 30
+    assert len({look.color for look in line_styles(names[:10]).values()}) == 10
+    assert len({(look.marker, look.linestyle) for look in line_styles(names).values()}) == 30
 
 
 def test_similarity_matrices_share_one_scale(result):

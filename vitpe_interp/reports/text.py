@@ -68,7 +68,7 @@ def _clears(row: Any, level: float) -> bool:
 
 def _estimate(row: Any, style: str) -> str:
     value, low, high = (f"{number:z{style}}" for number in (row.value, row.low, row.high))
-    return value if low == high else f"{value} ({low} to {high})"
+    return value if low == high or pd.isna(row.low) else f"{value} ({low} to {high})"
 
 
 def _listed(parts: Sequence[str]) -> str:
@@ -150,6 +150,8 @@ def _probes(table: pd.DataFrame) -> Iterator[str]:
     rows: list[Any] = list(rows_of(table, "probe_accuracy", "permuted").itertuples())
     if best.n_images < _MIN_IMAGES:
         yield f"It was scored on too few images ({best.n_images}) to tell that from chance."
+    elif pd.isna(best.low):
+        yield "It was scored on images that all belong together, so it has no interval."
     elif layers := [row.layer for row in rows if _clears(row, max(row.chance, row.control))]:
         yield f"It is clearly above both in {_layers(layers)}."
     else:

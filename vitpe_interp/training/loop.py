@@ -131,7 +131,8 @@ def train(
         "recipe": asdict(recipe),
         "data": _described(images),
         "eval_data": None if eval_images is None else _described(eval_images),
-        "interventions": [repr(edit) for edit in (*model.scopes.active(), *edits)],
+        "interventions": [repr(edit) for edit in edits],
+        "scopes": [repr(scope) for scope in model.scopes.active()],
         "accuracy": None if eval_images is None else float(history["eval_accuracy"].iloc[-1]),
         "hardware": hardware(model.device),
     }

@@ -9,7 +9,16 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from vitpe_interp.viz.style import AS_TEXT, GREY, PANEL, Look, add_legend, looks, one_axes, tidy
+from vitpe_interp.viz.style import (
+    AS_TEXT,
+    GREY,
+    PANEL,
+    LineStyle,
+    add_legend,
+    line_styles,
+    one_axes,
+    tidy,
+)
 from vitpe_interp.viz.tables import (
     has,
     metric_label,
@@ -55,7 +64,7 @@ def curves(
         ```
     """
     table = table_of(table)
-    look, rows = looks(names_in(table, by)), _rows(table, metric, by, site, variant)
+    look, rows = line_styles(names_in(table, by)), _rows(table, metric, by, site, variant)
     if not has(rows, "layer"):
         raise ValueError(f"{metric!r} has no layers. Draw it with intervals().")
     rows, label = rows[rows["layer"].notna()], metric_label(metric)
@@ -108,7 +117,7 @@ def intervals(
     The arguments are those of `curves`. `layer` picks one layer of a metric that has several.
     """
     table = table_of(table)
-    look, rows = looks(names_in(table, by)), _rows(table, metric, by, site, variant)
+    look, rows = line_styles(names_in(table, by)), _rows(table, metric, by, site, variant)
     rows = select(rows, metric, layer=layer) if by != "layer" else rows
     require_one_row_each(rows, [by])
     names = names_in(rows, by)
@@ -145,7 +154,7 @@ def _numbers(rows: pd.DataFrame, column: str) -> np.ndarray:
     return rows[column].to_numpy(dtype=float, na_value=np.nan)
 
 
-def _draw_chance(ax: Axes, rows: pd.DataFrame, by: str, look: dict[str, Look]) -> None:
+def _draw_chance(ax: Axes, rows: pd.DataFrame, by: str, look: dict[str, LineStyle]) -> None:
     """One grey line where the conditions share their chance level, and else one in each colour."""
     levels = np.unique(_numbers(rows, "chance"))
     if len(levels) == 1:

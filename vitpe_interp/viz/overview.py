@@ -35,7 +35,7 @@ class _Panel(NamedTuple):
     title: str
 
 
-class _Block(NamedTuple):
+class _ArrayFigure(NamedTuple):
     draw: Callable[..., Figure]
     title: str
     shape: tuple[int, int]
@@ -101,18 +101,18 @@ def _array_panels(result: Any) -> Iterator[_Panel]:
             yield _Panel(panel, ", ".join(filter(None, [site, variant])))
 
 
-def _blocks(result: Any) -> Iterator[_Block]:
+def _blocks(result: Any) -> Iterator[_ArrayFigure]:
     found = _layers_by_source(result, "similarity")
     for (site, variant), layers in {key[1:]: layers for key, layers in found.items()}.items():
         draw = partial(similarity_matrices, result, site=site, variant=variant)
         shape = (sum(key[1:] == (site, variant) for key in found), min(len(layers), N_LAYERS_SHOWN))
-        yield _Block(draw, ", ".join(filter(None, ["Similarity", site, variant])), shape)
+        yield _ArrayFigure(draw, ", ".join(filter(None, ["Similarity", site, variant])), shape)
     for (condition, _, variant), layers in _layers_by_source(result, "attention_by_offset").items():
         layer = layers[len(layers) // 2]
         n_heads = len(result.array("attention_by_offset", condition, layer, variant=variant))
         draw = partial(attention_by_offset, result, condition, layer, variant=variant)
         title = ", ".join(filter(None, ["Attention by offset", condition, variant]))
-        yield _Block(draw, title, small_maps_shape(n_heads))
+        yield _ArrayFigure(draw, title, small_maps_shape(n_heads))
 
 
 def summary(table: pd.DataFrame) -> pd.DataFrame:

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from vitpe_interp.errors import require_choice
 from vitpe_interp.viz.arrays import array_of
 from vitpe_interp.viz.heatmaps import add_colour_bar, colour_scale, label_cells
-from vitpe_interp.viz.style import GREY, add_legend, looks, one_axes, set_title, tidy
+from vitpe_interp.viz.style import GREY, add_legend, line_styles, one_axes, set_title, tidy
 from vitpe_interp.viz.tables import names_in
 
 _GRID_AXES = ("row", "column")
@@ -76,7 +76,7 @@ def probe_predictions(
     mean, low, high = band[true].T
 
     names = names_in(result.table, "condition")
-    colour = looks(names)[condition or names[0]].color
+    colour = line_styles(names)[condition or names[0]].color
     ax = one_axes(ax)
     entries: dict[str, Artist] = {
         "mean": ax.plot(true, mean, color=colour)[0],

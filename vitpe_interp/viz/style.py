@@ -32,7 +32,7 @@ _USUAL_SLOTS = {
 }
 
 
-class Look(NamedTuple):
+class LineStyle(NamedTuple):
     """How one condition is drawn. The fields are matplotlib's keywords."""
 
     color: str
@@ -40,8 +40,8 @@ class Look(NamedTuple):
     linestyle: str
 
 
-def looks(names: Iterable[str]) -> dict[str, Look]:
-    """A distinct look for each name.
+def line_styles(names: Iterable[str]) -> dict[str, LineStyle]:
+    """A distinct style for each name.
 
     A look follows from the name, so it is the same in every figure. Only where two names ask for
     one colour does the later one move to the next that is free.
@@ -56,8 +56,8 @@ def looks(names: Iterable[str]) -> dict[str, Look]:
     return {name: _look(slots[name]) for name in names}
 
 
-def _look(slot: int) -> Look:
-    return Look(*(kind[slot % len(kind)] for kind in (_COLOURS, _MARKERS, _DASHES)))
+def _look(slot: int) -> LineStyle:
+    return LineStyle(*(kind[slot % len(kind)] for kind in (_COLOURS, _MARKERS, _DASHES)))
 
 
 def png(figure: Figure, dpi: int = 110) -> bytes:
