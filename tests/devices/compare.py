@@ -15,15 +15,16 @@ import pandas as pd
 import torch
 
 from tests.devices import simulated_device
+from tests.devices.features import FEATURES
 from vitpe_interp import precision
+from vitpe_interp.viz import page
 
 
 def follow_the_rules_of_mps():
-    """Those of torch 2.11. It must come before the rest of the package is imported."""
+    """Those of torch 2.11, which the device enforces and the package is told of."""
     simulated_device.rules.has_float64 = False
     simulated_device.rules.missing_operations = ("_linalg_eigh", "_linalg_svd")
-    precise, mps = precision.precise, torch.device("mps")
-    precision.precise = lambda device: precise(mps if device.type == "sim" else device)
+    precision.WITHOUT_FLOAT64.add("sim")
 
 
 def assert_same(actual, expected, where="the result"):
@@ -61,9 +62,6 @@ if __name__ == "__main__":
     rules, failures, *chosen = sys.argv[1:]
     if rules == "mps":
         follow_the_rules_of_mps()
-    from tests.devices.features import FEATURES
-    from vitpe_interp.viz import page
-
     page.png = lambda figure, dpi: b""  # painting is most of a report's time, and uses no device
     found = {name: failure_of(FEATURES[name]) for name in chosen or FEATURES}
     Path(failures).write_text(json.dumps(found))
