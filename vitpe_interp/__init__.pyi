@@ -65,9 +65,10 @@ from .studies.result import StudyResult as StudyResult
 from .studies.runner import run_study as run_study
 from .studies.study import Study as Study
 from .token_layout import TokenLayout as TokenLayout
-from .training.loop import new_model as new_model
 from .training.loop import train as train
 from .training.recipe import Recipe as Recipe
+from .training.untrained import new_model as new_model
+from .training.untrained import with_new_head as with_new_head
 from .vit import HookedViT as HookedViT
 from .viz.circuits import attention_heads as attention_heads
 from .viz.circuits import attention_pattern as attention_pattern
