@@ -18,7 +18,7 @@ WITHOUT = {
     "oneDNN's products": (matmul, "onednn_is_faster", lambda: False),
     "Attention in steps": (attention, "_steps_beat_the_kernel", lambda *_: False),
     "A few images at a time": (blocks, "_count_chunks", lambda *_: 1),
-    "No patches in the last MLP": (blocks, "_patches_end_at", lambda *_: False),
+    "Dropping the last block's patches": (blocks, "_patches_end_at", lambda *_: False),
     "Reusing a cache's memory": (buffers, "_SMALLEST", 2**60),
 }
 
@@ -30,20 +30,27 @@ def without(change, work):
 
 @torch.no_grad()
 def shortcuts(images, device):
-    """The time without each shortcut, as a multiple of the time with all of them."""
+    """How much longer some work takes without each shortcut."""
     tiny, vit_b = (vi.HookedViT.from_pretrained(name) for name in peers.MODELS.values())
     small, x = vi.HookedViT.from_pretrained("cifar10-learned"), torch.randn(64, 3, 224, 224)
-    works = {
-        "0.8M model, batch 256": partial(small, torch.randn(256, 3, 32, 32)),
-        "ViT-Tiny, batch 64": partial(tiny, x),
-        "ViT-Tiny, batch 16, full cache": partial(tiny.run_with_cache, x[:16]),
-        "ViT-B/16, batch 16, 12 streams": partial(vit_b.run_with_cache, x[:16], "resid_pre"),
-    }
-    header("Work", "Time", *WITHOUT)
-    for title, work in works.items():
-        others = {name: partial(without, change, work) for name, change in WITHOUT.items()}
-        every, *times = race({"all": work, **others}, budget=10, min_rounds=6).values()
-        row(title, duration(every), *(f"{time / every:.2f}" for time in times))
+    streams = ("ViT-B/16, batch 16, 12 streams", partial(vit_b.run_with_cache, x[:16], "resid_pre"))
+    cases = [
+        ("oneDNN's products", *streams),
+        ("A few images at a time", *streams),
+        ("Dropping the last block's patches", *streams),
+        (
+            "Dropping the last block's patches",
+            "0.8M model",
+            partial(small, torch.randn(256, 3, 32, 32)),
+        ),
+        ("Attention in steps", "ViT-Tiny, 448 px", partial(tiny, torch.randn(4, 3, 448, 448))),
+        ("Reusing a cache's memory", "ViT-B/16, full cache", partial(vit_b.run_with_cache, x[:8])),
+    ]
+    header("Shortcut", "Work", "Time", "Without it")
+    for name, title, work in cases:
+        both = {"with": work, "without": partial(without, WITHOUT[name], work)}
+        taken, slower = race(both, budget=6, min_rounds=6).values()
+        row(name, title, duration(taken), f"{slower / taken - 1:+.0%}")
 
 
 def shared_passes(images, device):

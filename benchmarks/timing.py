@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from vitpe_interp.matmul import linear, weights_packed_once
+from vitpe_interp.matmul import linear
 
 
 def seconds(function):
@@ -36,9 +36,8 @@ def race(contenders, budget=3.0, min_rounds=1):
 def peak_flops(device):
     """The rate of the fastest large fp32 matrix product here."""
     x = torch.ones(2048, 768, device=device)
-    weight = torch.nn.Parameter(torch.ones(1536, 768, device=device))
-    with weights_packed_once():
-        fastest = min(seconds(lambda: linear(x, weight)) for _ in range(100))
+    weight = torch.ones(1536, 768, device=device)
+    fastest = min(seconds(lambda: linear(x, weight)) for _ in range(100))
     return 2 * 2048 * 768 * 1536 / fastest
 
 

@@ -68,7 +68,9 @@ def test_every_scheme(scheme, tmp_path, unpainted):
     ],
 )
 def test_every_family(build, name, options, tmp_path, unpainted):
-    model = vi.HookedViT.from_model(build(name, **options))
+    model = vi.HookedViT.from_model(
+        build(name, **options), preprocessing=vi.Preprocessing(resize=(16, 16))
+    )
     report = vi.report(model, noise_images(6), tmp_path)
     assert list(report.result.about["conditions"]) == ["intact", "permuted", "no PE"]
     classifies = name == "ViTForImageClassification" or "rope" in name

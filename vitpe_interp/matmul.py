@@ -5,22 +5,17 @@ twice as fast for the same arithmetic. The two are timed once, and oneDNN must w
 """
 
 import timeit
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache
 
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 _MIN_MULTIPLICATIONS = 2**22  # below this, oneDNN's setup costs more than it saves
 _MIN_IN_EACH, _MIN_IN_BATCH = 2**20, 2**24  # likewise for a batch of products, which is copied
 _MIN_SPEEDUP = 1.25
-
-_packed: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("packed_weights", default=None)
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -60,16 +55,6 @@ def suits_onednn(x: Tensor, n_multiplications: int) -> bool:
     return x.dtype == torch.float32 and onednn_is_faster()
 
 
-@contextmanager
-def weights_packed_once() -> Iterator[None]:
-    """Let products share oneDNN's rearranged copy of each parameter. None may change meanwhile."""
-    token = _packed.set({})
-    try:
-        yield
-    finally:
-        _packed.reset(token)
-
-
 def linear(
     x: Float[Tensor, "*rows d_in"],
     weight: Float[Tensor, "d_out d_in"],
@@ -83,10 +68,6 @@ def linear(
         # oneDNN's product has no gradient. A channels-last 1×1 convolution is the same, and has.
         out = F.conv2d(_as_image(rows), weight[:, :, None, None], bias)
         out = out.permute(0, 2, 3, 1).contiguous()
-    elif (packed := _packed.get()) is not None and isinstance(weight, nn.Parameter):
-        if weight not in packed:
-            packed[weight] = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), len(rows))
-        out = _onednn(rows.contiguous(), packed[weight], bias)
     else:
         out = _onednn(rows.contiguous(), weight.contiguous(), bias)
     return out.view(*x.shape[:-1], len(weight))

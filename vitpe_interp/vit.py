@@ -1,7 +1,7 @@
 """`HookedViT`: the ways of loading, running and hooking a Vision Transformer."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal, Self, Unpack
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from vitpe_interp.cache.logits import ActivationCache
 from vitpe_interp.cache.recorder import Device, PosSlice, Recorder, kept_tokens
 from vitpe_interp.config import HookedViTConfig, Size
+from vitpe_interp.devices import can_compile
 from vitpe_interp.distributed import local_device
 from vitpe_interp.errors import require_choice
 from vitpe_interp.hooks.intervention import Composed, Interventions, flatten
@@ -142,31 +143,33 @@ class HookedViT(Hookable):
                 f"run without {in_force}. Save outside the `with` block, and after "
                 "reset_hooks(including_permanent=True)."
             )
-        self._require_as_configured()
+        self.require_as_configured("save_pretrained keeps")
         write_checkpoint(folder, self.cfg, self.state_dict())
 
-    def _require_as_configured(self) -> None:
+    def require_as_configured(self, doing: str, but: Collection[str] = ()) -> None:
+        """Raise unless `cfg` would rebuild every module, `but` for those with these names."""
         with torch.device("meta"):
             built = dict(Network(replace(self.cfg, pos_encoding="none")).named_modules())
         own = {path: m for path, m in self.named_modules() if not path.startswith("position.")}
-        for path in sorted((built.keys() | own.keys()) - {"", "position", "position.schemes"}):
+        skipped = {"", "position", "position.schemes", *but}
+        for path in sorted((built.keys() | own.keys()) - skipped):
             if _outline(own.get(path)) != _outline(built.get(path)):
                 raise ValueError(
-                    f"save_pretrained keeps a config and weights, and model.{path} is not what the "
-                    "config builds, or has a PyTorch hook. Save model.state_dict() instead."
+                    f"{doing} a config and weights, and model.{path} is not what the config "
+                    "builds, or has a PyTorch hook. Work with model.state_dict() instead."
                 )
 
     def accelerated(self) -> Self:
-        """A copy on the fast path: the blocks' matrices in half precision, compiled on a GPU.
+        """A copy on the fast path: the blocks' matrices in half precision.
 
-        The stream, the LayerNorms and all statistics stay in fp32.
+        The stream, the norms and statistics stay in fp32. With Triton, a GPU compiles the blocks.
         """
         model = copy.deepcopy(self)
         on_gpu = self.device.type == "cuda"
         for module in model.blocks.modules():
             if isinstance(module, Linear):
                 module.to(torch.float16 if on_gpu else torch.bfloat16)
-        model.compile_blocks = on_gpu
+        model.compile_blocks = can_compile(self.device)
         return model
 
     def preprocess(self, images: Any, size: Size | None = None) -> Pixels:

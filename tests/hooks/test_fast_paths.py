@@ -81,7 +81,7 @@ def test_onednn_changes_no_activation(always_onednn, settings):
 
 @torch.no_grad()
 @pytest.mark.parametrize("fast", [False, True])
-def test_packed_weights_never_outlive_an_edit(always_onednn, fast):
+def test_an_edit_of_the_weights_is_never_missed(always_onednn, fast):
     model, x = small_model(), pixels(7)
     model = model.accelerated() if fast else model
     before = model(x)

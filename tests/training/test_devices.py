@@ -72,7 +72,7 @@ def test_a_step_that_is_captured_never_touches_the_host(scheme, monkeypatch):
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)
     model = small_model(scheme, n_layers=2, causal=scheme == "none", alibi_slopes=[1, 0.5])
     edits = (vi.PermuteTokens(within="rows", fraction=0.5),)
-    step = Step(model.to("meta").train(), vi.Recipe(), edits, cropped=False)
+    step = Step(model.to("meta").train(), vi.Recipe(), edits, cropped=False, n_images=4)
     ids = torch.zeros(4, dtype=torch.int64, device="meta")
     assert is_replayable(step)
     with OffTheHost():
@@ -84,7 +84,9 @@ def test_a_users_scheme_is_not_captured():
         def embed(self, at):
             return torch.randn(1, 12, 32).to(at.coordinates)
 
-    assert not is_replayable(Step(small_model("from_the_host"), vi.Recipe(), (), cropped=False))
+    assert not is_replayable(
+        Step(small_model("from_the_host"), vi.Recipe(), (), cropped=False, n_images=4)
+    )
 
 
 if __name__ == "__main__":

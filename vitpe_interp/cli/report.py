@@ -1,5 +1,6 @@
 """`vitpe-interp report`."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +17,9 @@ def report(
     out: Path = Path("report"),
     split: str | None = None,
     limit: int | None = None,
+    labels: str | None = None,
+    pixel_range: tuple[float, float] | None = None,
+    size: str | None = None,
     batch_size: int | None = None,
     device: str | None = None,
     fast: _Flag = False,
@@ -25,13 +29,16 @@ def report(
     """Measure how a model uses position, and write report.html and table.csv.
 
     Args:
-        model: A hub id, a folder, or a model that ships with the package. By default, ViT-Tiny
-            from timm.
+        model: A hub id with an optional @revision, a name in timm, a folder, or a model that ships
+            with the package. By default, ViT-Tiny from timm.
         images: A file, a folder, class folders, Parquet, or a named data set. By default, crops of
             a few built-in photos.
         out: The folder to write.
         split: Which split of the images, such as test.
         limit: Take a seeded sample of at most this many images.
+        labels: A table of files and their labels; or folders, index or none.
+        pixel_range: The values of black and of white in images of more than 8 bits.
+        size: Keep the whole picture, stretched to this size: such as 336, or 224x336.
         batch_size: By default, one that suits the model and device.
         device: Such as cuda. By default, the CPU.
         fast: Run the blocks in half precision, and compile them on a GPU.
@@ -47,13 +54,22 @@ def report(
     with reports.reserve(out):  # before the images are fetched
         written = reports.report(
             reports.DEFAULT_MODEL if model is None else model,
-            load_images(images, split=split, limit=limit, seed=seed),
+            load_images(
+                images, split=split, limit=limit, seed=seed, labels=labels, pixel_range=pixel_range
+            ),
             out,
             device=device,
             fast=fast,
+            size=None if size is None else _sides(size),
             batch_size=batch_size,
             seed=seed,
             skip_unreadable=skip_unreadable,
         )
     if is_main():
         print(written)
+
+
+def _sides(size: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"(\d+)(?:[x×](\d+))?", size)):
+        raise ValueError(f"--size is one number or HEIGHTxWIDTH, such as 224x336, not {size!r}.")
+    return int(found[1]), int(found[2] or found[1])

@@ -1,5 +1,6 @@
 """`vitpe-interp train`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -18,8 +19,11 @@ def train(
     out: Path = Path("trained"),
     split: str | None = None,
     limit: int | None = None,
+    labels: str | None = None,
+    pixel_range: tuple[float, float] | None = None,
     eval_data: str | None = None,
     eval_split: str | None = None,
+    eval_labels: str | None = None,
     scheme: str = "learned",
     permute: Annotated[bool, Parameter(negative=())] = False,
     image_size: int = HookedViTConfig.image_size,  # type: ignore[assignment]
@@ -44,9 +48,12 @@ def train(
         out: The folder for the model, history.csv and the checkpoint.
         split: The split of DATA to train on.
         limit: Use a sample of this many images of DATA.
+        labels: A table of files and their labels; or folders, index or none.
+        pixel_range: The values of black and of white in images of more than 8 bits.
         eval_data: Images to score after each epoch. With neither this nor --eval-split, a tenth
             of the training images is held out.
         eval_split: The split to score: of --eval-data, or else of DATA.
+        eval_labels: As --labels, which is the default, for the images to score.
         scheme: The position scheme, such as none, sincos or rope. Join several with +.
         permute: Shuffle the patches afresh at every step (RPT).
         image_size: The side of an image in pixels.
@@ -84,12 +91,13 @@ def train(
     with storage.claim(out) as out:
         if is_main():
             _require_nothing_to_lose(out)
-        images = load_images(data, split=split, limit=limit)
+        load = partial(load_images, pixel_range=pixel_range)
+        images = load(data, split=split, limit=limit, labels=labels)
         n_classes = loop.count_classes(images)
         if eval_data is None and eval_split is None:
             images, eval_images = images.split(_VALIDATION_SHARE)
         else:
-            eval_images = load_images(eval_data or data, split=eval_split)
+            eval_images = load(eval_data or data, split=eval_split, labels=eval_labels or labels)
             require_held_out(eval_images, images)
         cfg = HookedViTConfig(
             pos_encoding=scheme.split("+") if "+" in scheme else scheme,

@@ -122,12 +122,13 @@ class Images:
     def sample(self, n: int, seed: int = 0) -> Self:
         """A seeded sample of `n` images in their present order, or all if there are no more.
 
-        Groups are taken whole, except for the last if `n` requires it.
+        Groups of labelled images are taken whole, except for the last if `n` requires it.
         """
         require_positive(n=n)
         if n >= len(self):
             return self
-        return self[np.sort(np.argsort(self._shuffled_groups(seed), kind="stable")[:n])]
+        units = replace(self, groups=None) if self.raw_labels is None else self
+        return self[np.sort(np.argsort(units._shuffled_groups(seed), kind="stable")[:n])]
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
         """(rest, held out), with a seeded `fraction` of the images, or of the groups, held out."""

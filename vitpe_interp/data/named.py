@@ -43,7 +43,8 @@ class _Crops(Source):
 
 def read_sample() -> Images:
     description = f"the built-in sample (crops of a few photos: {len(_PHOTOS)} in all)"
-    return Images(_Crops(), np.arange(_N_CROPS), description)
+    rows = np.arange(_N_CROPS)  # crops of one photo overlap, so they stay on one side of a split
+    return Images(_Crops(), rows, description, groups=rows % len(_PHOTOS))
 
 
 def read_named(name: str, split: str | None) -> Images:

@@ -15,6 +15,8 @@ from vitpe_interp.model.linear import Linear
 from vitpe_interp.model.position.encoding import LayerPosition
 from vitpe_interp.model.position.scheme import Heads, Pairs, Stream
 
+_Queries = Float[Tensor, "batch query head d_head"]
+
 
 class Attention(nn.Module):
     """From the normalised stream to the sum of the heads' outputs."""
@@ -37,6 +39,17 @@ class Attention(nn.Module):
         self.hook_result = point("batch token head d_model")
 
     def forward(self, x: Stream, position: LayerPosition, run: Run = UNHOOKED) -> Stream:
+        z = self.hook_z(self.attend(*self.project(x, position, run), position, run), run)
+        out: Tensor = self.out(z.flatten(2))
+        if self.hook_result.is_hooked(run):  # `out` is their sum already, so add only the change
+            results = self.head_results(z)
+            out = out + (self.hook_result(results, run) - results).sum(2)
+        return out
+
+    def project(
+        self, x: Stream, position: LayerPosition, run: Run
+    ) -> tuple[Heads, Heads, Heads, Pairs | None]:
+        """The rotated queries and keys, the values, and what is added to the scores."""
         q, k, v = self.qkv(x).unflatten(-1, (3, self.cfg.n_heads, -1)).unbind(2)
         q, k, v = self.hook_q(q, run), self.hook_k(k, run), self.hook_v(v, run)
         rot_q, rot_k = q, k
@@ -44,18 +57,12 @@ class Attention(nn.Module):
             rot_q, rot_k = position.rotate(q, k, self.hook_rot_angles(position.angles(), run))
             rot_q, rot_k = self.hook_rot_q(rot_q, run), self.hook_rot_k(rot_k, run)
         bias = self.hook_pos_bias(position.bias(q, k), run) if position.has("bias") else None
-        bias = self._masked(bias, q) if self.cfg.causal else bias
+        return rot_q, rot_k, v, self._masked(bias, q) if self.cfg.causal else bias
 
-        z = self.hook_z(self._attend(rot_q, rot_k, v, bias, position, run), run)
-        out: Tensor = self.out(z.flatten(2))
-        if self.hook_result.is_hooked(run):  # `out` is their sum already, so add only the change
-            results = self.head_results(z)
-            out = out + (self.hook_result(results, run) - results).sum(2)
-        return out
-
-    def _attend(
-        self, q: Heads, k: Heads, v: Heads, bias: Pairs | None, position: LayerPosition, run: Run
-    ) -> Heads:
+    def attend(
+        self, q: _Queries, k: Heads, v: Heads, bias: Pairs | None, position: LayerPosition, run: Run
+    ) -> _Queries:
+        """Each head's mix of the values."""
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         is_hooked = self.hook_attn_scores.is_hooked(run) or self.hook_pattern.is_hooked(run)
         if not (is_hooked or position.has("values")):

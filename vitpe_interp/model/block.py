@@ -46,20 +46,18 @@ class Block(nn.Module):
             position: The signals of position in this layer.
             run: The pass, which every hook point takes.
         """
-        resid = self.add_mlp(self.add_attention(resid_pre, position, run), run)
+        attn_out = self.attn(self.ln1(resid_pre, run), position, run)
+        resid = self.after_attention(resid_pre, attn_out, run)
         if position.has("stream"):
             resid = resid + self.hook_pos_out(position.stream(resid_pre, resid), run)
         return resid
 
-    def add_attention(self, resid_pre: Stream, position: LayerPosition, run: Run) -> Stream:
-        """The first half of `forward`, which ends in `resid_mid`."""
-        out = _written(self.attn(self.ln1(resid_pre, run), position, run), self.attn_gain, run)
-        return self.hook_resid_mid(resid_pre + self.hook_attn_out(out, run), run)
-
-    def add_mlp(self, resid_mid: Stream, run: Run) -> Stream:
-        """The second half of `forward`, which takes each token by itself."""
-        out = _written(self.mlp(self.ln2(resid_mid, run), run), self.mlp_gain, run)
-        return resid_mid + self.hook_mlp_out(out, run)
+    def after_attention(self, resid_pre: Stream, attn_out: Stream, run: Run) -> Stream:
+        """The part of `forward` that takes each token by itself: add `attn_out`, then the MLP's."""
+        attn_out = self.hook_attn_out(_written(attn_out, self.attn_gain, run), run)
+        resid_mid = self.hook_resid_mid(resid_pre + attn_out, run)
+        mlp_out = self.mlp(self.ln2(resid_mid, run), run)
+        return resid_mid + self.hook_mlp_out(_written(mlp_out, self.mlp_gain, run), run)
 
 
 def _written(out: Stream, gain: Tensor | None, run: Run) -> Stream:

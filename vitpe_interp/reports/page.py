@@ -30,6 +30,8 @@ def report_page(result: Result, model_name: str | None, left_out: Mapping[str, s
         "Images": f"{about['n_images']:,} from {about['images']}",
         "Seed": about["seed"],
     }
+    if about["size"]:
+        facts["Size"] = "The whole picture, stretched to {}×{} pixels".format(*about["size"])
     title = f"Position in {model_name or 'a Vision Transformer'}"
     return render_page(title, list(_sections(result, left_out)), facts)
 
@@ -42,7 +44,7 @@ def _sections(result: Result, left_out: Mapping[str, str]) -> Iterator[Section]:
         tables=[headline_table(table)],
         note=" ".join(_CONDITIONS[name] for name in result.about["conditions"])
         + " Layer 0 is the input of the first block. Ranges and bands are 95% intervals over "
-        "images, and take the images to be independent, which crops of one photo are not. "
+        "images, and take the images to be independent. "
         "table.csv holds every number.",
     )
     if left_out:

@@ -10,6 +10,7 @@ from typing import Any, final
 from vitpe_interp import storage
 from vitpe_interp.analysis.measure import measure
 from vitpe_interp.analysis.result import RECORD, Result
+from vitpe_interp.config import Size
 from vitpe_interp.data.images import Images
 from vitpe_interp.data.load import load_images
 from vitpe_interp.distributed import is_main
@@ -78,6 +79,7 @@ def report(
     *,
     device: str | None = None,
     fast: bool = False,
+    size: Size | None = None,
     batch_size: int | None = None,
     seed: int = 0,
     skip_unreadable: bool = False,
@@ -94,6 +96,7 @@ def report(
             file of your own is never replaced.
         device: Where to load a model that is given by name.
         fast: Take the fast path; see `HookedViT.accelerated`.
+        size: Keep the whole picture, stretched to this size, as `model.preprocess` does.
         batch_size: By default, one that suits the model and the device.
         seed: Fixes the permutations, and the split of the images for probes.
         skip_unreadable: Leave out files that cannot be decoded, and list them.
@@ -115,8 +118,9 @@ def report(
         else:
             name, model = str(model), HookedViT.from_pretrained(model, device=device, fast=fast)
 
-        conditions, metrics, left_out = _plan(model, images, seed)
+        conditions, metrics, left_out = _plan(model, images, seed, size)
         options: dict[str, Any] = {"batch_size": batch_size, "skip_unreadable": skip_unreadable}
+        options["size"] = size
         try:
             result = measure(
                 model, images, [*metrics, PositionProbe()], conditions, seed=seed, **options
@@ -130,10 +134,10 @@ def report(
 
 
 def _plan(
-    model: HookedViT, images: Images, seed: int
+    model: HookedViT, images: Images, seed: int, size: Size | None
 ) -> tuple[dict[str, list[Intervention]], list[Metric], dict[str, str]]:
     """The conditions and metrics that apply, and the reason for each of the others."""
-    if model.cfg.grid == (1, 1):
+    if model.cfg.layout_at(size).n_patches == 1:
         raise NotApplicableError("The model sees an image as one patch, which has no position.")
     conditions: dict[str, list[Intervention]] = {"intact": [], "permuted": [PermuteTokens(seed)]}
     metrics: list[Metric] = [SSDC(), EffectiveRank(), MeanCosine()]

@@ -1,6 +1,8 @@
 """A study's images, and whether they are the data set that a claim is about."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import final
 
 from vitpe_interp.data.images import Images
@@ -23,6 +25,8 @@ class Data:
     test_split: str = "test"
     train_limit: int | None = None
     test_limit: int | None = None
+    labels: str | None = None
+    pixel_range: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
         limits = {"train_limit": self.train_limit, "test_limit": self.test_limit}
@@ -37,9 +41,10 @@ class Data:
         return self._split(self.test_split, self.test_limit)
 
     def _split(self, split: str, limit: int | None) -> Images:
+        load = partial(load_images, limit=limit, labels=self.labels, pixel_range=self.pixel_range)
         if self.source in NAMES:  # whatever the working directory holds under that name
-            return load_images(read_named(self.source, split), limit=limit)
-        return load_images(self.source, split=split, limit=limit)
+            return load(read_named(self.source, split))
+        return load(self.source, split=split)
 
     def difference_from(self, name: str) -> str | None:
         """Why the source is not the data set `name`, or None if it is that or a copy of it."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vitpe_interp.config import HookedViTConfig, Preprocessing
+from vitpe_interp.data.load import LABEL_KEYWORDS
 from vitpe_interp.data.named import NAMES
 from vitpe_interp.errors import require_choice, require_positive
 from vitpe_interp.hooks.intervention import Intervention
@@ -94,8 +95,9 @@ def load_study(
         changes = merged(changes, {"data": {"test_limit": limit}})
     if seeds is not None:
         changes["seeds"] = seeds if isinstance(seeds, int) else list(seeds)
-    if isinstance(given := typed("data", changes.get("data", {}), Table).get("source"), str):
-        changes = merged(changes, {"data": {"source": _located(given, Path.cwd())}})
+    for key in ("source", "labels"):
+        if isinstance(given := typed("data", changes.get("data", {}), Table).get(key), str):
+            changes = merged(changes, {"data": {key: _located(given, Path.cwd())}})
 
     with within(path.name):
         study = _study(path.stem, merged(table, changes), path.parent)
@@ -117,7 +119,7 @@ def load_study(
 
 def _located(source: str, base: Path) -> str:
     path = base / Path(source).expanduser()
-    return source if source in NAMES and not path.exists() else str(path)
+    return source if source in (*NAMES, *LABEL_KEYWORDS) and not path.exists() else str(path)
 
 
 def _has_large_images(data: Data) -> bool:
@@ -132,6 +134,7 @@ def _study(name: str, table: Table, base: Path) -> Study:
     with within("[data]"):
         data = build(Data, file.data)
     data = replace(data, source=_located(data.source, base))
+    data = replace(data, labels=data.labels and _located(data.labels, base))
     # Checked alone first, so that a mistake is named where it stands.
     with within("[model]"):
         _config(file.model)

@@ -98,7 +98,7 @@ def train(
             stack.enter_context(_undone_on_failure(model))
         held_out = None if eval_images is None else Feed(eval_images, cfg, model.device)
         feed = Feed(images, cfg, model.device)
-        step = Step(model, recipe, edits, cropped=feed.streams)
+        step = Step(model, recipe, edits, cropped=feed.streams, n_images=len(images))
         stack.enter_context(_training_mode(model))
         run_step = stack.enter_context(accelerated(step))
         rows = [] if saver is None else saver.restore(step.optimizer.state)
@@ -162,13 +162,22 @@ def count_classes(images: Images) -> int:
             f"Training needs labels, and {(~images.labelled).sum():,} of the {_described(images)} "
             "have none. Use class folders, load_images(..., labels=), or images[images.labelled]."
         )
-    return len(images.classes) if images.classes else int(images.labels.max()) + 1
+    n_classes = len(images.classes) if images.classes else int(images.labels.max()) + 1
+    if n_classes < 2:
+        raise ValueError(
+            f"Training needs two classes or more, and the {_described(images)} have one."
+        )
+    return n_classes
 
 
 def _class_names(cfg: HookedViTConfig, images: Images) -> Sequence[str] | None:
     """The names of the logits after training. A head that has names keeps them."""
     needed = count_classes(images)
     way_out = "For other classes, train vi.with_new_head(model, classes)."
+    if cfg.problem_type != HookedViTConfig.problem_type:
+        raise ValueError(
+            f"train fits a softmax, and this head is for {cfg.problem_type}. {way_out}"
+        )
     if cfg.class_names and images.classes:
         try:
             match_classes(images, cfg.class_names, cfg.n_classes)

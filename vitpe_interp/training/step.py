@@ -15,6 +15,8 @@ from vitpe_interp.data.preprocess import normalize
 from vitpe_interp.distributed import gradient_group, world
 from vitpe_interp.hooks.draws import Draws
 from vitpe_interp.hooks.intervention import Intervention
+from vitpe_interp.hooks.run import BatchRows
+from vitpe_interp.model.call import CallOptions
 from vitpe_interp.training.augment import N_DRAWS, augment
 from vitpe_interp.training.optimizer import Optimizer
 from vitpe_interp.training.recipe import Recipe
@@ -67,9 +69,10 @@ class Step:
         recipe: Recipe,
         interventions: tuple[Intervention, ...],
         cropped: bool,
+        n_images: int,
     ) -> None:
         self.model, self.recipe = model, recipe
-        self.interventions, self.cropped = interventions, cropped
+        self.interventions, self.cropped, self.n_images = interventions, cropped, n_images
         self.optimizer = Optimizer(model, recipe)
         self.number = torch.zeros((), dtype=torch.int64, device=model.device)
         self.lr_factor = torch.zeros((), device=model.device)
@@ -116,6 +119,9 @@ class Step:
         self.model.zero_grad()
 
     def _logits(self, x: Tensor, ids: Tensor) -> Tensor:
-        if not self.interventions:  # a call with no keywords is the one that compiles whole
-            return self.forward(x)
-        return self.forward(x, interventions=self.interventions, image_ids=ids, step=self.number)
+        options: CallOptions = {}  # a call with no keywords is the one that compiles whole
+        if self.interventions:
+            options = {"interventions": self.interventions, "image_ids": ids, "step": self.number}
+        if self.interventions or self.model.scopes.active():
+            options["rows"] = BatchRows(ids, self.n_images)
+        return self.forward(x, **options)

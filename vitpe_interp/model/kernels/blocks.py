@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from vitpe_interp.hooks.run import UNHOOKED, Run
-from vitpe_interp.matmul import weights_packed_once
 from vitpe_interp.model.block import Block
 from vitpe_interp.model.network import Network
 from vitpe_interp.model.position.encoding import LayerPosition
@@ -50,8 +49,7 @@ def run_block(
     run = replace(UNHOOKED, dropout=run.dropout)  # the same for every block, which share a graph
     if (n_chunks := _count_chunks(network, x, position)) == 1:
         return step(x, position, run)
-    with weights_packed_once():
-        return torch.cat([step(part, position, run) for part in x.tensor_split(n_chunks)])
+    return torch.cat([step(part, position, run) for part in x.tensor_split(n_chunks)])
 
 
 def _is_unwatched(network: Network, block: Block, position: LayerPosition, run: Run) -> bool:
@@ -81,8 +79,13 @@ def _patches_end_at(network: Network, block: Block, position: LayerPosition, run
 
 
 def _prefix_only(block: Block, x: Stream, position: LayerPosition, run: Run) -> Tensor:
-    resid_mid = block.add_attention(x, position, run)
-    return block.add_mlp(resid_mid[:, : position.encoding.n_prefix], run)
+    """The patches give their keys and values, and go no further."""
+    prefix = slice(position.encoding.n_prefix)
+    q, k, v, bias = block.attn.project(block.ln1(x), position, run)
+    if not position.has("values"):  # which are computed from the whole pattern
+        q, bias = q[:, prefix], None if bias is None else bias[:, :, prefix]
+    z = block.attn.attend(q, k, v, bias, position, run)[:, prefix]
+    return block.after_attention(x[:, prefix], block.attn.out(z.flatten(2)), run)
 
 
 def _count_chunks(network: Network, x: Stream, position: LayerPosition) -> int:
