@@ -21,7 +21,6 @@ from .interventions.erasure import ErasePosition as ErasePosition
 from .interventions.move import MovePositions as MovePositions
 from .interventions.position import AblatePE as AblatePE
 from .interventions.position import ScalePE as ScalePE
-from .interventions.region import Region as Region
 from .interventions.shifts import JPEG as JPEG
 from .interventions.shifts import GaussianBlur as GaussianBlur
 from .interventions.shifts import GaussianNoise as GaussianNoise
@@ -58,6 +57,7 @@ from .model.block import Block as Block
 from .model.norm import Norm as Norm
 from .model.position.scheme import Positions as Positions
 from .model.position.scheme import PositionScheme as PositionScheme
+from .region import Region as Region
 from .reports.report import Report as Report
 from .reports.report import report as report
 from .studies.reading import load_study as load_study

@@ -1,17 +1,23 @@
 """Running a model over more images than fit in memory."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import UInt8
+from PIL import Image
+from torch import Tensor
 from tqdm import tqdm
 
-from vitpe_interp.config import Size
+from vitpe_interp.config import Preprocessing, Size, height_width
 from vitpe_interp.data.batches import Batch, batches, one_ahead
 from vitpe_interp.data.images import Images
 from vitpe_interp.data.preprocess import normalize
+from vitpe_interp.data.resizing import resize_and_crop
 from vitpe_interp.distributed import is_main
 from vitpe_interp.errors import require_positive
 from vitpe_interp.hooks.intervention import Interventions
@@ -60,17 +66,62 @@ def pixel_batches(
     images: Images,
     batch_size: int,
     order: np.ndarray | None = None,
-    on_unreadable: Callable[[str], Any] | None = None,
     size: Size | None = None,
 ) -> Iterator[tuple[Pixels, Batch]]:
     """Normalised pixels on the model's device, with the batch that they came from."""
+    for (x,), batch in shared_batches([model], images, batch_size, order, None, size):
+        yield x, batch
+
+
+def shared_batches(
+    models: Sequence[HookedViT],
+    images: Images,
+    batch_size: int,
+    order: np.ndarray | None,
+    on_unreadable: Callable[[str], Any] | None,
+    size: Size | None,
+) -> Iterator[tuple[list[Pixels], Batch]]:
+    """`pixel_batches` for several models, with each image decoded once, and resized once a way."""
     require_positive(batch_size=batch_size)
-    transform = model.cfg.transform_to(size)
-    read = batches(images, transform, batch_size, order=order, on_unreadable=on_unreadable)
-    if model.device.type == "cuda":  # which would otherwise idle while each batch is gathered
-        read = one_ahead(map(partial(_pinned, model.device), read))
+    transforms = [model.cfg.transform_to(size) for model in models]
+    crops = [replace(each, mean=(0, 0, 0), std=(1, 1, 1)) for each in transforms]
+    distinct = _SideBySide(list(dict.fromkeys(crops)))
+    packs = len(distinct.ways) > 1
+    read = batches(
+        images,
+        crops[0],
+        batch_size,
+        order=order,
+        on_unreadable=on_unreadable,
+        transform=distinct.pack if packs else None,
+    )
+    if models[0].device.type == "cuda":  # which would otherwise idle while each batch is gathered
+        read = one_ahead(map(partial(_pinned, models[0].device), read))
     for batch in read:
-        yield normalize(batch.pixels.to(model.device, non_blocking=True), transform), batch
+        cropped = distinct.unpack(batch.pixels) if packs else {crops[0]: batch.pixels}
+        moved = (
+            cropped[c].to(m.device, non_blocking=True) for m, c in zip(models, crops, strict=True)
+        )
+        yield list(map(normalize, moved, transforms)), batch
+
+
+class _SideBySide:
+    """Several crops of one image as a single line of pixels, so that they batch like one."""
+
+    def __init__(self, ways: list[Preprocessing]) -> None:
+        self.ways, self.sizes = ways, [height_width(way.crop or way.resize) for way in ways]
+
+    def pack(self, image: Image.Image, index: int) -> UInt8[Tensor, "3 1 pixel"]:
+        crops = [resize_and_crop(image, way) for way in self.ways]
+        if [crop.shape[1:] for crop in crops] != self.sizes:
+            raise ValueError("Each model's preprocessing needs a crop, to give images one size.")
+        return torch.from_numpy(np.concatenate([crop.reshape(3, 1, -1) for crop in crops], 2))
+
+    def unpack(self, pixels: UInt8[Tensor, "batch 3 1 pixel"]) -> dict[Preprocessing, Tensor]:
+        parts = pixels[:, :, 0].split([height * width for height, width in self.sizes], 2)
+        return dict(
+            zip(self.ways, map(Tensor.unflatten, parts, repeat(2), self.sizes), strict=True)
+        )
 
 
 def _pinned(device: torch.device, batch: Batch) -> Batch:

@@ -32,7 +32,7 @@ def test_geometry_at_any_site(site):
         (squares.sum(1) ** 2 / squares.square().sum(1)).mean(),
         (units @ units.mT).mean(0),
     )
-    np.testing.assert_allclose(result.table.value[:2], [rank, cosine.mean()], atol=1e-4)
+    np.testing.assert_allclose(result.table.value[[0, 2]], [rank, cosine.mean()], atol=1e-4)
     np.testing.assert_allclose(result.similarity(), cosine, atol=1e-4)
 
 
@@ -143,7 +143,7 @@ def test_rank_and_cosine_need_no_pairs(free_memory):
     tokens = model(model.preprocess(images), stop_at_layer=0)[0, 1:].detach().double()
     squares, mean = torch.linalg.svdvals(tokens).square(), F.normalize(tokens).mean(0)
     expected = [squares.sum() ** 2 / squares.square().sum(), mean @ mean]
-    np.testing.assert_allclose(table.value, expected, rtol=1e-3)
+    np.testing.assert_allclose(table.value[[0, 2]], expected, rtol=1e-3)
 
 
 @pytest.mark.parametrize("gigabytes", [4, 15])

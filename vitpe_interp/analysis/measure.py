@@ -1,40 +1,48 @@
 """`measure`: every metric under every condition, in one sweep over the images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from os import PathLike
 from typing import Any
 
 import numpy as np
 import torch
 
 from vitpe_interp import distributed
-from vitpe_interp.analysis.condition import Condition, in_running_order, run_batch
-from vitpe_interp.analysis.processes import merge_tallies, require_agreement, solve_together
+from vitpe_interp.analysis.measurement import Measurement
+from vitpe_interp.analysis.processes import solve_together
 from vitpe_interp.analysis.result import Result
-from vitpe_interp.config import Size, height_width
+from vitpe_interp.checkpoints.load import read_checkpoint
+from vitpe_interp.config import Size
 from vitpe_interp.data.batches import Batch
 from vitpe_interp.data.images import Images
 from vitpe_interp.data.load import load_images
 from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.hooks.intervention import Composed, Interventions, flatten
 from vitpe_interp.metrics.activation import N_GROUPS, BatchInfo, Stage
-from vitpe_interp.metrics.base import Metric, Setup
+from vitpe_interp.metrics.base import Metric
 from vitpe_interp.metrics.geometry import EffectiveRank, MeanCosine
 from vitpe_interp.metrics.ssdc import SSDC
-from vitpe_interp.streaming import pixel_batches, progress_bar
+from vitpe_interp.storage import StrPath
+from vitpe_interp.streaming import progress_bar, shared_batches
 from vitpe_interp.vit import HookedViT
 
 MIN_IMAGES_TO_FIT = 5
+
+Model = HookedViT | StrPath
 
 
 @torch.inference_mode(False)  # metrics are checked by version counters, which it drops
 @torch.no_grad()
 def measure(
-    model: HookedViT,
+    model: Model | Mapping[str, Model] | Sequence[StrPath],
     images: Any,
     metrics: Metric | Sequence[Metric] | None = None,
     conditions: Mapping[str, Interventions] | None = None,
     *,
     size: Size | None = None,
+    per_image: bool = False,
+    device: str | torch.device | None = None,
     batch_size: int | None = None,
     seed: int = 0,
     skip_unreadable: bool = False,
@@ -48,19 +56,23 @@ def measure(
     and each returns the whole result.
 
     Args:
-        model: The model. Its hooks and open scopes apply under every condition.
+        model: A model, or a name that `HookedViT.from_pretrained` takes; or several, by label or as
+            a list of names. Models share each decoded image, and those given by name are loaded
+            one at a time. A model's hooks and open scopes apply under every condition.
         images: Anything that `load_images` takes.
         metrics: By default `SSDC`, `EffectiveRank` and `MeanCosine`.
         conditions: Interventions by name; by default `{"intact": []}`. Paired metrics such as
             fragility compare with the first.
         size: Keep the whole picture, stretched to this size, as `model.preprocess` does.
+        per_image: Keep each image's values too, in `Result.per_image`.
+        device: Where to load the models that are given by name. By default, the CPU.
         batch_size: By default, one that suits the model, the grid, the metrics and the device.
         seed: Fixes the split of the images for probes, and their controls.
         skip_unreadable: Leave out files that cannot be decoded, and list them in `Result.skipped`.
         progress: Show a bar on long work.
 
     Returns:
-        A `Result`, whose `table` has a row for each condition, metric, layer and head.
+        A `Result`, whose `table` has a row for each model, condition, metric, layer and head.
 
     Example:
         ```python
@@ -72,53 +84,90 @@ def measure(
         ```
     """
     images, metrics = load_images(images), _checked_metrics(metrics)
-    chosen = _checked_conditions(conditions)
-    runs = [
-        Condition(Setup(model, images, name, tuple(chosen), seed, size), composed.parts, metrics)
-        for name, composed in chosen.items()
-    ]
-    ordered = in_running_order(runs)
-    if batch_size is None:
-        batch_size = min(condition.batch_size() for condition in runs)
-    fits = any(metric.fits for metric in metrics)
-    rank, n_ranks = distributed.world()
-    require_agreement(model, images, metrics, chosen, seed, size)
+    chosen, models = _checked_conditions(conditions), _checked_models(model, device)
+
+    def run(loaded: Mapping[str | None, HookedViT]) -> dict[Any, Result]:
+        jobs = {}
+        for label, each in loaded.items():
+            with _about_model(label):
+                jobs[label] = Measurement(each, images, metrics, chosen, seed, size)
+        stream = (batch_size, size, seed, per_image, skip_unreadable, progress)
+        skipped = _sweep(jobs, images, any(metric.fits for metric in metrics), *stream)
+        return {label: job.result(skipped, per_image) for label, job in jobs.items()}
+
+    live = {label: each for label, each in models.items() if isinstance(each, HookedViT)}
+    results = run(live) if live else {}
+    for label, name in models.items():
+        if not isinstance(name, HookedViT):
+            results |= run({label: HookedViT.from_pretrained(name, device=device)})
+    return results.get(None) or Result.from_models({str(label): results[label] for label in models})
+
+
+def _sweep(
+    jobs: Mapping[str | None, Measurement],
+    images: Images,
+    fits: bool,
+    batch_size: int | None,
+    size: Size | None,
+    seed: int,
+    per_image: bool,
+    skip_unreadable: bool,
+    progress: bool,
+) -> list[str]:
+    """Show every image to every job. Returns the names of those that were skipped."""
+    conditions = [condition for job in jobs.values() for condition in job.conditions]
+    batch_size = min(each.batch_size() for each in conditions) if batch_size is None else batch_size
+    models, (rank, n_ranks) = [job.model for job in jobs.values()], distributed.world()
     skipped: list[str] = []
     on_unreadable = skipped.append if skip_unreadable else None
-
     with progress_bar(len(range(rank, len(images), n_ranks)), "Measuring", progress) as bar:
         for stage, order in stages(images, fits, seed).items():
             if fits and stage == "test":
-                solve_together(runs)
+                solve_together(conditions)
             mine = order[rank::n_ranks]
-            for x, batch in pixel_batches(model, images, batch_size, mine, on_unreadable, size):
-                run_batch(ordered, x, batch_info(images, batch, stage, model.device), len(images))
-                bar.update(len(x))
-    merge_tallies(runs)
-
+            for xs, batch in shared_batches(models, images, batch_size, mine, on_unreadable, size):
+                for (label, job), x in zip(jobs.items(), xs, strict=True):
+                    with _about_model(label):
+                        job.update(x, batch_info(images, batch, stage, x.device, per_image))
+                bar.update(len(batch.ids))
     skipped = sorted(name for names in distributed.gather(skipped) for name in names)
     if len(skipped) == len(images):
         raise OSError(f"None of the {len(images)} images can be read. The first is {skipped[0]}.")
-    findings = [
-        (condition.name, *metric.labels, finding)
-        for condition in runs
-        for metric, accumulator in zip(metrics, condition.accumulators, strict=True)
-        for finding in accumulator.finish()
-    ]
-    about = {
-        "model": repr(model),
-        "n_layers": model.cfg.n_layers,
-        "provenance": dict(model.cfg.provenance),
-        "images": images.description,
-        "n_images": len(images) - len(skipped),
-        "size": None if size is None else list(height_width(size)),
-        "conditions": {name: repr(composed) for name, composed in chosen.items()},
-        "scopes": [repr(scope) for scope in model.scopes.active()],
-        "metrics": [repr(metric) for metric in metrics],
-        "seed": int(seed),
-        "skipped": skipped,
-    }
-    return Result.from_findings(findings, about)
+    return skipped
+
+
+@contextmanager
+def _about_model(label: str | None) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if label is not None:
+            error.args = (f"With the model {label!r}: {error}",)
+        raise
+
+
+def _checked_models(given: Any, device: object) -> dict[str | None, Model]:
+    """By label, which is None for a single model."""
+    if isinstance(given, list | tuple):
+        if not all(isinstance(name, str | PathLike) for name in given):
+            raise TypeError("Give several models their labels, as in {'mae': mae, 'dino': dino}.")
+        if len(set(map(str, given))) < len(given):
+            raise ValueError("The list of models names one twice.")
+        given = {str(name): name for name in given}
+    if isinstance(given, Mapping) and not (given and all(isinstance(k, str) and k for k in given)):
+        raise ValueError(f"Models need one or more labels, each a string. Got {list(given)!r}.")
+    models: dict[str | None, Any] = dict(given) if isinstance(given, Mapping) else {None: given}
+    names = [each for each in models.values() if not isinstance(each, HookedViT)]
+    if strays := [each for each in names if not isinstance(each, str | PathLike)]:
+        kind = type(strays[0]).__name__
+        raise TypeError(
+            f"Expected a HookedViT or its name, not a {kind}. See HookedViT.from_model."
+        )
+    if device is not None and not names:
+        raise ValueError("device is for a model given by name. Move a HookedViT with .to().")
+    for name in names if len(models) > 1 else ():
+        read_checkpoint(name)  # so that a wrong name shows now, and not after the others' work
+    return models
 
 
 def _checked_metrics(metrics: Metric | Sequence[Metric] | None) -> list[Metric]:
@@ -168,10 +217,12 @@ def stages(images: Images, fits: bool, seed: int) -> dict[Stage, np.ndarray]:
     return {"fit": fit, "validation": validation, "test": test}
 
 
-def batch_info(images: Images, batch: Batch, stage: Stage, device: torch.device) -> BatchInfo:
+def batch_info(
+    images: Images, batch: Batch, stage: Stage, device: torch.device, per_image: bool = False
+) -> BatchInfo:
     """Image i is in jackknife group i mod 10. Images that belong together share a group."""
     units = (
         batch.ids if images.groups is None else torch.as_tensor(images.groups[batch.ids.numpy()])
     )
     labels = None if batch.labels is None else batch.labels.to(device)
-    return BatchInfo(batch.ids.to(device), (units % N_GROUPS).to(device), labels, stage)
+    return BatchInfo(batch.ids.to(device), (units % N_GROUPS).to(device), labels, stage, per_image)

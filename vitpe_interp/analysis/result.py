@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, final
+from typing import TYPE_CHECKING, Any, Literal, Self, final
 
 import numpy as np
 import pandas as pd
-import torch
 
 from vitpe_interp import storage
+from vitpe_interp.analysis.comparison import compare
+from vitpe_interp.analysis.result_files import read_result, write_result
+from vitpe_interp.analysis.tables import GROUPS, ArrayKey, beside_keys, tidy_table
 from vitpe_interp.distributed import is_main
 from vitpe_interp.errors import require_choice
 from vitpe_interp.metrics.base import Array, Row
@@ -17,29 +18,6 @@ from vitpe_interp.metrics.probes.fitted import FittedProbe
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-RECORD = storage.Record("result.json", key="arrays_file")
-COLUMNS = {
-    **dict.fromkeys(("condition", "metric", "variant", "site"), "str"),
-    **dict.fromkeys(("layer", "head"), "Int64"),
-    **dict.fromkeys(("value", "low", "high", "chance", "control"), "float64"),
-    "n_images": "int64",
-}
-
-
-class ArrayKey(NamedTuple):
-    """What an array is and where it was measured, in the table's terms."""
-
-    condition: str
-    name: str
-    variant: str | None
-    site: str | None
-    layer: int | None
-
-
-def _table(rows: Iterable[Any]) -> pd.DataFrame:
-    table = pd.DataFrame(list(rows), columns=list(COLUMNS), dtype=object)
-    return table.astype(COLUMNS).where(table.notna())
 
 
 @final
@@ -50,13 +28,18 @@ class Result:
     Attributes:
         table: One row a number: condition, metric, variant, site, layer, head, value, the 95%
             interval (low, high), chance, control and n_images. What does not apply is empty.
+            With several models, a `model` column comes first.
         arrays: Results that are more than one number; see `array`.
-        about: The model, images, conditions, metrics and seed, in words.
+        about: The model, images, conditions, metrics and seed, in words. With several models,
+            `about["models"]` has that of each.
+        replicates: Each row's value without each tenth of the images, which `compare` pairs.
     """
 
     table: pd.DataFrame
     arrays: Mapping[ArrayKey, np.ndarray]
     about: Mapping[str, Any]
+    replicates: pd.DataFrame | None = None
+    image_values: pd.DataFrame | None = None
 
     @classmethod
     def from_findings(
@@ -65,16 +48,98 @@ class Result:
         about: Mapping[str, Any],
     ) -> Self:
         """A result from (condition, variant, site, what an accumulator found)."""
-        rows, arrays = [], {}
+        rows, replicates, arrays = [], [], {}
         for condition, variant, site, found in findings:
             if isinstance(found, Array):
                 key = ArrayKey(condition, found.name, variant, site, found.layer)
                 arrays[key] = np.asarray(found.values, dtype=np.float32)
             else:
                 where = (condition, found.metric, variant, site, found.layer, found.head)
-                numbers = map(float, (*found.estimate, found.chance, found.control))
+                numbers = map(float, (*found.estimate[:3], found.chance, found.control))
                 rows.append((*where, *numbers, found.n_images))
-        return cls(_table(rows), arrays, about)
+                replicates.append(np.broadcast_to(found.estimate.replicates, len(GROUPS)))
+        table = tidy_table(rows)
+        return cls(table, arrays, about, beside_keys(table, replicates))
+
+    @classmethod
+    def from_models(cls, results: Mapping[str, "Result"]) -> Self:
+        """One result from those of single models, by name, which were measured on the same images.
+
+        They may differ in their metrics and conditions.
+        """
+        abouts = {name: dict(result.about) for name, result in results.items()}
+        shared = ("images", "n_images", "seed", "skipped")
+        about = {key: next(iter(abouts.values()))[key] for key in shared}
+        for name, own in abouts.items():
+            if differing := [key for key in shared if own[key] != about[key]]:
+                raise ValueError(f"The result of {name!r} differs in its {differing[0]}.")
+
+        def joined(part: str) -> Any:
+            tables = {name: getattr(result, part) for name, result in results.items()}
+            if any(table is None for table in tables.values()):
+                return None
+            whole = pd.concat(tables, names=["model"]).reset_index("model")
+            return whole.reset_index(drop=True).astype({"model": "str"})
+
+        arrays = {
+            key._replace(model=name): array
+            for name, result in results.items()
+            for key, array in result.arrays.items()
+        }
+        about["models"] = abouts
+        return cls(joined("table"), arrays, about, joined("replicates"), joined("image_values"))
+
+    @property
+    def models(self) -> list[str]:
+        """The names of its models, if it is of several."""
+        return list(self.about.get("models", ()))
+
+    def of_model(self, name: str) -> "Result":
+        """The result of the model `name` alone, for its arrays, probes and figures."""
+        require_choice("model", name, self.models)
+
+        def own(table: Any) -> Any:
+            rows = None if table is None else table[table["model"] == name]
+            return None if rows is None else rows.drop(columns="model").reset_index(drop=True)
+
+        arrays = {k._replace(model=None): a for k, a in self.arrays.items() if k.model == name}
+        about = self.about["models"][name]
+        return Result(own(self.table), arrays, about, own(self.replicates), own(self.image_values))
+
+    def compare(
+        self, first: str, second: str, *, by: Literal["condition", "model"] | None = None
+    ) -> pd.DataFrame:
+        """`first` less `second`, with the 95% interval of that difference.
+
+        Both saw the same images, so this interval is often far narrower than their own two, and
+        is the one that says whether they differ.
+
+        Args:
+            first: A condition, or a model.
+            second: Another of the same kind.
+            by: Which kind, if the names are both.
+
+        Returns:
+            A row for each that both have in `table`, with `value`, `low`, `high` and `n_images`.
+            Two models are paired at equal shares of their depth, under the first's `layer`, and
+            without the rows of single heads.
+
+        Example:
+            ```python
+            result.compare("permuted", "intact").query("metric == 'ssdc' and high < 0")
+            ```
+        """
+        return compare(self, first, second, by)
+
+    @property
+    def per_image(self) -> pd.DataFrame:
+        """A row for each image and row of `table` that is a mean over images.
+
+        It has the table's keys, the index of the `image`, its `name` and its `value`.
+        """
+        if self.image_values is None:
+            raise ValueError("The images' own values were not kept. Measure with per_image=True.")
+        return self.image_values
 
     @property
     def skipped(self) -> list[str]:
@@ -91,6 +156,8 @@ class Result:
         variant: str | None = None,
     ) -> np.ndarray:
         """One array. An argument may be left out where only one value of it was measured."""
+        if self.models:
+            raise ValueError(f"Choose a model first, as in result.of_model({self.models[0]!r}).")
         wanted = ArrayKey(condition, name, variant, site, layer)  # type: ignore[arg-type]
         keys = list(self.arrays)
         for part in ("name", "condition", "site", "variant", "layer"):
@@ -147,42 +214,13 @@ class Result:
             FileExistsError: If it would replace a file that it did not write, or one that was
                 changed since.
         """
-        if not is_main():
-            return
-        tensors = {str(i): torch.tensor(array) for i, array in enumerate(self.arrays.values())}
-        packed = storage.tensor_bytes(tensors)
-        # Named by content, so that result.json alone decides which result the folder holds.
-        arrays_file = f"arrays-{storage.checksum(packed)}.safetensors"
-        cells = self.table[list(COLUMNS)].astype(object)
-        content = {
-            "about": self.about,
-            "arrays_file": arrays_file,
-            "arrays": list(self.arrays),
-            "table": cells.where(cells.notna(), None).to_numpy().tolist(),
-        }
-        exports = {"table.csv": storage.csv_text(self.table), **(extra or {})}
-        with storage.claim(folder) as path:
-            storage.write_files(path, {arrays_file: packed, **RECORD.files(path, content, exports)})
-            for stale in set(path.glob(f"arrays-{'[0-9a-f]' * 16}.safetensors")) - {
-                path / arrays_file
-            }:
-                stale.unlink()
+        if is_main():
+            write_result(self, folder, extra or {})
 
     @classmethod
     def load(cls, folder: storage.StrPath) -> Self:
         """Open what `save` wrote."""
-        path = Path(folder).expanduser() / RECORD.name
-        content = storage.read_json(path)
-        try:
-            arrays_path = path.with_name(content["arrays_file"])
-            if storage.checksum(arrays_path.read_bytes()) not in arrays_path.name:
-                raise ValueError(f"{arrays_path.name} is truncated or belongs to another result")
-            tensors = storage.read_tensors(arrays_path)
-            keys = [ArrayKey(*key) for key in content["arrays"]]
-            arrays = {key: tensors[str(i)].numpy().copy() for i, key in enumerate(keys)}
-            return cls(_table(content["table"]), arrays, content["about"])
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{path} does not hold a whole result: {error}") from error
+        return cls(*read_result(folder))
 
     def plot(self) -> "Figure":
         """One figure of everything measured. `vi.plot` has each kind of panel by itself."""
@@ -199,4 +237,6 @@ class Result:
     def __repr__(self) -> str:
         conditions, metrics = (", ".join(self.table[c].unique()) for c in ("condition", "metric"))
         skipped = f" ({len(self.skipped)} unreadable files skipped)" if self.skipped else ""
-        return f"Result({metrics}; under {conditions}; on {self.about['n_images']} images{skipped})"
+        images = f"on {self.about['n_images']} images{skipped}"
+        models = f"of {', '.join(self.models)}; " if self.models else ""
+        return f"Result({metrics}; {models}under {conditions}; {images})"

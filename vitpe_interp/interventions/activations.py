@@ -15,10 +15,10 @@ from vitpe_interp.errors import NotApplicableError, require_choice
 from vitpe_interp.hooks.intervention import Edits, Intervention, Interventions
 from vitpe_interp.hooks.names import Indices, Key, indices
 from vitpe_interp.hooks.point import TOKEN_AXES, Hook
-from vitpe_interp.interventions.region import Where, selection
 from vitpe_interp.interventions.subspace import CellStatistics, require_finite, require_several
 from vitpe_interp.model.call import with_points_of
 from vitpe_interp.precision import precise
+from vitpe_interp.region import Where, selection
 from vitpe_interp.streaming import read_images
 from vitpe_interp.vit import HookedViT
 

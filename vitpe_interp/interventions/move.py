@@ -12,8 +12,8 @@ from vitpe_interp.hooks.intervention import Edits, Intervention
 from vitpe_interp.hooks.point import Hook
 from vitpe_interp.hooks.run import Run
 from vitpe_interp.hooks.value import freeze
-from vitpe_interp.interventions.region import cell_mask
 from vitpe_interp.interventions.tokens import patch_indices, take
+from vitpe_interp.region import cell_mask
 from vitpe_interp.vit import HookedViT
 
 _Coordinates = Float[Tensor, "batch patch 2"]

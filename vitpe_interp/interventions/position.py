@@ -11,8 +11,8 @@ from vitpe_interp.errors import NotApplicableError, require_choice
 from vitpe_interp.hooks.intervention import Edits, Intervention
 from vitpe_interp.hooks.names import Indices, indices
 from vitpe_interp.hooks.point import Hook
-from vitpe_interp.interventions.region import along, index_mask, selection
 from vitpe_interp.model.position.scheme import PositionScheme, Stream
+from vitpe_interp.region import along, index_mask, selection
 from vitpe_interp.vit import HookedViT
 
 _AXES = ("row", "column")

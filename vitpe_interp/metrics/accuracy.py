@@ -53,7 +53,9 @@ class Accuracy(Metric):
 class _Hits(_Labelled):
     def update(self, activation: Activation) -> None:
         targets = self.targets(activation)
-        self.tally.add_by_group("here", activation.tensor.argmax(-1) == targets, activation)
+        hits = activation.tensor.argmax(-1) == targets
+        self.tally.add_by_group("here", hits, activation)
+        self.tally.keep_per_image("accuracy", hits, activation)
         if self.reference is not None:
             clean = activation.under(self.reference).tensor
             self.tally.add_by_group("clean", clean.argmax(-1) == targets, activation)
@@ -61,7 +63,8 @@ class _Hits(_Labelled):
     def finish(self) -> Iterator[Row | Array]:
         counts, hits = self.tally.by_group("here")
         n_images = int(counts.sum())
-        yield Row("accuracy", wilson(hits.sum(), n_images), n_images, chance=1 / self.n_classes)
+        share = wilson(hits.sum(), n_images)._replace(replicates=self.tally.mean("here").replicates)
+        yield Row("accuracy", share, n_images, chance=1 / self.n_classes)
         if self.reference is not None:
             clean_hits = self.tally.by_group("clean")[1]
             lost = jackknife(_fragility, counts, hits, clean_hits)
@@ -92,6 +95,7 @@ class _CrossEntropy(_Labelled):
             activation.tensor.float(), self.targets(activation), reduction="none"
         )
         self.tally.add_by_group("loss", loss, activation)
+        self.tally.keep_per_image("loss", loss, activation)
 
     def finish(self) -> Iterator[Row | Array]:
         mean = self.tally.mean("loss").clip(0, None)

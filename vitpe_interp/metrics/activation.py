@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -29,12 +30,14 @@ class BatchInfo:
         groups: The jackknife group of each, below `N_GROUPS`.
         labels: Their labels, if there are any.
         stage: Their side of the split that probes use. A batch never spans two.
+        per_image: Whether each image's values are to be kept.
     """
 
     ids: Int[Tensor, " batch"]
     groups: Int[Tensor, " batch"]
     labels: Int[Tensor, " batch"] | None
     stage: Stage
+    per_image: bool = False
 
 
 @dataclass(eq=False)
@@ -70,6 +73,12 @@ class Activation:
         if self.hook.name.endswith("hook_attn_scores") and patches.isinf().any():
             raise NotApplicableError(f"{self.hook.name} is masked with -inf. Try site='pattern'.")
         return patches.reshape(*patches.shape[:2], -1)
+
+    @cached_property
+    def norms(self) -> Float[Tensor, "batch patch"]:
+        """The length of each patch's vector."""
+        lengths: Tensor = torch.linalg.vector_norm(self.patches, dim=-1)
+        return lengths
 
     @cached_property
     def gram(self) -> Float[Tensor, "batch patch patch"]:

@@ -21,6 +21,7 @@ from vitpe_interp.metrics.reference import (
     NoRows,
     first_condition,
 )
+from vitpe_interp.metrics.regional import OUTLIER_RATIO, outliers
 from vitpe_interp.model.position.scheme import grid_coordinates
 from vitpe_interp.precision import widened
 
@@ -151,7 +152,7 @@ class AttentionSinks(_HeadMetric):
         norm_ratio: A patch stands out when its norm is over this many times the median.
     """
 
-    norm_ratio: float = 3.0
+    norm_ratio: float = OUTLIER_RATIO
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -174,8 +175,7 @@ class _Sinks(MeansWithChance):
         if activation.hook.name.endswith("pattern"):
             super().update(activation)
         else:
-            norms = activation.patches.norm(dim=-1)
-            self._high_norm = norms > self.norm_ratio * norms.median(-1, keepdim=True).values
+            self._high_norm = outliers(activation, self.norm_ratio)
 
     def _scores(self, activation: Activation) -> Scores:
         pattern, n_prefix = _from_patches(activation), activation.hook.run.n_prefix

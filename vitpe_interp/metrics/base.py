@@ -122,6 +122,25 @@ class Tally:
                 self.start(name, (N_GROUPS, *each.shape[1:]), like=each)
             self.sums[name].index_add_(0, activation.batch.groups.to(each.device), each)
 
+    def keep_per_image(
+        self, metric: str, values: Shaped[Tensor, "batch ..."], activation: Activation
+    ) -> None:
+        """Keep the `values` behind the row `metric`, by image or by image and head, if asked to."""
+        if activation.batch.per_image:
+            for part, tensor in (("image ids", activation.batch.ids), ("image values", values)):
+                self.kept.setdefault((part, metric, activation.hook.block), []).append(tensor.cpu())
+
+    def image_values(self) -> dict[tuple[str, int | None, int | None], tuple[Tensor, Tensor]]:
+        """What `keep_per_image` kept, by (metric, layer, head): sorted ids and their values."""
+        found: dict[Any, tuple[Tensor, Tensor]] = {}
+        for key in self.kept:
+            if isinstance(key, tuple) and key[0] == "image ids":
+                ids, order = torch.cat(self.kept[key]).sort()
+                values = torch.cat(self.kept["image values", *key[1:]])[order].double()
+                by_head = dict(enumerate(values.T)) if values.ndim > 1 else {None: values}
+                found |= {(*key[1:], head): (ids, own) for head, own in by_head.items()}
+        return found
+
     def by_group(self, key: Hashable) -> tuple[np.ndarray, np.ndarray]:
         """The counts and sums of `add_by_group`, ready for `jackknife`."""
         return self.sums[key, "count"].cpu().numpy(), self.sums[key].cpu().numpy()

@@ -14,14 +14,18 @@ class Estimate(NamedTuple):
         value: The estimate.
         low: The lower end of its 95% interval.
         high: The upper end.
+        replicates: The value without each group of images in turn, along one more axis at the end.
+            `Result.compare` pairs these.
     """
 
     value: Any
     low: Any = np.nan
     high: Any = np.nan
+    replicates: Any = np.nan
 
     def clip(self, lowest: float | None, highest: float | None) -> "Estimate":
-        return Estimate(*(np.clip(part, lowest, highest) for part in self))
+        value, low, high = (np.clip(part, lowest, highest) for part in self[:3])
+        return Estimate(value, low, high, self.replicates)
 
 
 def jackknife(statistic: Callable[..., Any], counts: np.ndarray, *sums: np.ndarray) -> Estimate:
@@ -37,15 +41,22 @@ def jackknife(statistic: Callable[..., Any], counts: np.ndarray, *sums: np.ndarr
     groups = np.flatnonzero(counts)
     with np.errstate(divide="ignore", invalid="ignore"):
         value = np.asarray(statistic(*totals), dtype=float)
-        if len(groups) < 2:
-            return Estimate(value, value * np.nan, value * np.nan)
-        left_out = [
-            statistic(*(total - part[group] for total, part in zip(totals, parts, strict=True)))
-            for group in groups
-        ]
-        error = np.std(left_out, axis=0) * np.sqrt(len(groups) - 1)
-    margin = special.stdtrit(len(groups) - 1, 0.975) * error
-    return Estimate(value, value - margin, value + margin)
+        replicates = np.full((*value.shape, len(counts)), np.nan)
+        for group in groups if len(groups) > 1 else ():
+            rest = (total - part[group] for total, part in zip(totals, parts, strict=True))
+            replicates[..., group] = statistic(*rest)
+    # A statistic that is undefined without some group has no interval.
+    replicates[np.isnan(replicates[..., groups]).any(-1)] = np.nan
+    return from_replicates(value, replicates)
+
+
+def from_replicates(value: Any, replicates: np.ndarray) -> Estimate:
+    """The jackknife's interval. A replicate is NaN where its group has no image."""
+    present = np.ma.masked_invalid(replicates)
+    freedom = present.count(-1) - 1
+    error = np.ma.filled(present.std(-1), np.nan) * np.sqrt(np.maximum(freedom, 0))
+    margin = special.stdtrit(freedom, 0.975) * error
+    return Estimate(value, value - margin, value + margin, replicates)
 
 
 def wilson(hits: float, count: float) -> Estimate:

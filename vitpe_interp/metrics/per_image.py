@@ -10,6 +10,7 @@ from torch import Tensor
 from vitpe_interp.metrics.activation import Activation
 from vitpe_interp.metrics.base import Accumulator, Array, Row, Setup, SiteMetric
 from vitpe_interp.metrics.intervals import Estimate
+from vitpe_interp.metrics.regional import NO_OUTLIERS
 
 # For each name in the metric column: a value for each image, or for each image and head.
 Scores = Mapping[str, Float[Tensor, "batch ..."]]
@@ -36,9 +37,10 @@ class Means(Accumulator):
     def update(self, activation: Activation) -> None:
         for name, values in self.scores(activation).items():
             self.tally.add_by_group((name, activation.hook.block), values, activation)
+            self.tally.keep_per_image(name, values, activation)
 
     def finish(self) -> Iterator[Row | Array]:
-        for key in self.tally.grouped():
+        for key in sorted(self.tally.grouped(), key=lambda key: key[0].endswith(NO_OUTLIERS)):
             name, layer = key
             mean, n_images = self.tally.mean(key), self.tally.count(key)
             if mean.value.ndim == 0:

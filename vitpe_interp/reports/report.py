@@ -9,7 +9,8 @@ from typing import Any, final
 
 from vitpe_interp import storage
 from vitpe_interp.analysis.measure import measure
-from vitpe_interp.analysis.result import RECORD, Result
+from vitpe_interp.analysis.result import Result
+from vitpe_interp.analysis.result_files import RECORD
 from vitpe_interp.config import Size
 from vitpe_interp.data.images import Images
 from vitpe_interp.data.load import load_images

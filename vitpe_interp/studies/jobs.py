@@ -12,7 +12,7 @@ import torch
 
 from vitpe_interp import storage
 from vitpe_interp.analysis.measure import measure
-from vitpe_interp.analysis.result import RECORD
+from vitpe_interp.analysis.result_files import RECORD
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.data.images import Images
 from vitpe_interp.fingerprint import fingerprint, settings_of

@@ -9,7 +9,7 @@ from typing import Any, Self, final
 import pandas as pd
 
 from vitpe_interp import storage
-from vitpe_interp.analysis import result as measured
+from vitpe_interp.analysis import tables as measured
 from vitpe_interp.analysis.result import Result
 from vitpe_interp.errors import require_choice
 from vitpe_interp.studies.claims import verdict_table

@@ -8,7 +8,7 @@ import numpy as np
 
 from vitpe_interp.errors import require_choice
 from vitpe_interp.hooks.names import Indices, indices
-from vitpe_interp.interventions.region import Region, Where
+from vitpe_interp.region import Region, Where
 from vitpe_interp.vit import HookedViT
 
 DEFAULT_POINTS = {

@@ -18,7 +18,8 @@ class Sweep:
     Attributes:
         table: One row a cell. `layer`, `point`, and `head`, or `row` and `column`, or `region`
             say which. `change` is its `score` less the target's, and `recovered` is that as a
-            fraction of the way to the source's, missing if the two do not differ.
+            fraction of the way to the source's, missing if the two do not differ. `change_low`,
+            `change_high`, `recovered_low` and `recovered_high` are 95% intervals over images.
         source_score: The score of the source run; in an ablation, of the intact model.
         target_score: The score of the target run with nothing replaced.
         score_name: What was scored.
@@ -54,7 +55,10 @@ class Sweep:
         if value is None:
             value = "recovered" if table["recovered"].notna().any() else "change"
         require_choice("value", value, _VALUES)
-        across, down = "layer", [name for name in table.columns if name not in ("layer", *_VALUES)]
+        across, down = (
+            "layer",
+            [name for name in table.loc[:, :"score"].columns[:-1] if name != "layer"],
+        )
         point = None
         if len(down) > 1 and table["point"].nunique() == 1:
             down.remove("point")

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vitpe_interp.errors import NotApplicableError
-from vitpe_interp.metrics.activation import OUTPUT, Activation
+from vitpe_interp.metrics.activation import N_GROUPS, OUTPUT, Activation
 from vitpe_interp.metrics.base import Accumulator, Array, Metric, Row, Setup
 from vitpe_interp.metrics.intervals import Estimate
 from vitpe_interp.precision import widened
@@ -36,15 +36,16 @@ class OutputMean(Accumulator):
     def __init__(self, function: Callable[[Tensor], Any] | None, has_logits: bool) -> None:
         super().__init__([OUTPUT], {SOURCE: [OUTPUT]} if function is None else None)
         self.function, self.has_logits = function, has_logits
+        self.is_by_image = True  # a batch's mean says nothing of the spread over images
 
-    def total(self, activation: Activation) -> Float[Tensor, ""]:
-        """The score summed over this batch, with its gradient if it has one."""
+    def scores(self, activation: Activation) -> Float[Tensor, " batch"]:
+        """Each image's score, or their mean for each, with its gradient if it has one."""
         out = widened(activation.tensor).clone()
         if self.function is None:
             source = activation.under(SOURCE).tensor.to(out)
             if self.has_logits:
-                return out.gather(1, source.argmax(1, keepdim=True)).sum()
-            return (out * F.normalize(source, dim=1)).sum()
+                return out.gather(1, source.argmax(1, keepdim=True))[:, 0]
+            return (out * F.normalize(source, dim=1)).sum(1)
         values = torch.as_tensor(self.function(out))
         if values.shape not in ((), (len(out),)):
             raise ValueError(
@@ -56,17 +57,17 @@ class OutputMean(Accumulator):
             raise ValueError(
                 f"The score is not finite among images {activation.batch.ids.tolist()[:8]}."
             )
-        return values.expand(len(out)).sum()
+        self.is_by_image &= values.numel() == len(out)
+        return values.expand(len(out))
 
     def update(self, activation: Activation) -> None:
-        self.tally.add("total", self.total(activation).detach())
-        self.tally.add("images", torch.tensor(len(activation.tensor)))
+        self.tally.add_by_group("score", self.scores(activation).detach(), activation)
 
     def finish(self) -> Iterator[Row | Array]:
         default = "source's top logit" if self.has_logits else "projection on source's features"
         name = default if self.function is None else getattr(self.function, "__name__", "score")
-        n_images = int(self.tally.sums["images"])
-        mean = Estimate(float(self.tally.sums["total"]) / n_images)
+        mean, n_images = self.tally.mean("score"), self.tally.count("score")
+        mean = mean if self.is_by_image else Estimate(mean.value)
         yield Row(name.replace("<lambda>", "score"), mean, n_images)
 
 
@@ -80,11 +81,16 @@ def as_metric(score: Score) -> Metric:
     return OutputScore(score)
 
 
-def one_number(accumulator: Accumulator) -> tuple[str, float]:
-    """The name and value of a metric's first quantity, averaged over its layers and heads."""
+def one_number(accumulator: Accumulator) -> tuple[str, np.ndarray]:
+    """A metric's first quantity, averaged over its layers and heads.
+
+    Returns:
+        Its name, and its value followed by the jackknife's replicates.
+    """
     rows = [row for row in accumulator.finish() if isinstance(row, Row)]
     if not rows:
         raise NotApplicableError("This metric gives only arrays, and a sweep needs a number.")
     name = rows[0].metric
-    values = [float(row.estimate.value) for row in rows if row.metric == name]
-    return name if len(values) == 1 else f"mean {name}", float(np.mean(values))
+    estimates = [row.estimate for row in rows if row.metric == name]
+    values = [np.append(e.value, np.broadcast_to(e.replicates, N_GROUPS)) for e in estimates]
+    return name if len(values) == 1 else f"mean {name}", np.mean(values, 0)

@@ -15,9 +15,9 @@ from vitpe_interp.config import Size
 from vitpe_interp.errors import require_choice, require_positive
 from vitpe_interp.hooks.intervention import Interventions, flatten
 from vitpe_interp.hooks.names import Indices
-from vitpe_interp.interventions.region import Where
 from vitpe_interp.metrics.probes.fitted import FittedProbe
 from vitpe_interp.model.call import with_points_of
+from vitpe_interp.region import Where
 from vitpe_interp.streaming import default_batch_size, progress_bar
 from vitpe_interp.vit import HookedViT
 

@@ -22,7 +22,8 @@ from vitpe_interp.hooks.point import Hook
 from vitpe_interp.hooks.run import BatchRows
 from vitpe_interp.memory import require_memory
 from vitpe_interp.metrics.activation import OUTPUT, Activation, BatchInfo
-from vitpe_interp.metrics.base import Accumulator, Metric, Setup
+from vitpe_interp.metrics.base import Accumulator, Metric, Setup, Tally
+from vitpe_interp.metrics.intervals import from_replicates
 from vitpe_interp.model.call import CallOptions, with_points_of
 
 _ROUNDING = 1e-5  # of a score from an fp32 pass, relative to its size
@@ -67,7 +68,7 @@ class Sweeper:
         self.grid: tuple[int, int] | None = None
         self.cells: list[Cell] = []
         self.of_cells: list[Accumulator] = []  # of the exact method
-        self.effects, self.has_slope = np.zeros(()), False  # of attribution
+        self.effects, self.has_slope = Tally(), False  # of attribution
 
     def _accumulators(self, runs: Sequence[str]) -> list[Accumulator]:
         """Each run is a condition after the source, which paired metrics then compare it with."""
@@ -87,7 +88,7 @@ class Sweeper:
         variants = Variants(self.target, target, self.ablate)
         if isinstance(self.of_target, OutputMean) and differentiated:
             effects, has_slope = variants.attribute(self.cells, self.of_target, batch)
-            self.effects = self.effects + effects.cpu().numpy()
+            self.effects.add_by_group("effects", effects, variants.output(batch))
             self.has_slope |= has_slope
             bar.update(len(x) * len(self.plan.names))
             return
@@ -138,19 +139,28 @@ class Sweeper:
             accumulator.solve()
 
     def finish(self) -> Sweep:
+        """Each number here has a last axis, for its value and then the jackknife's replicates."""
         (name, source), (_, target) = one_number(self.of_source), one_number(self.of_target)
         if self.method == "exact":
-            scores = np.array([one_number(accumulator)[1] for accumulator in self.of_cells])
+            changes = np.array([one_number(each)[1] for each in self.of_cells]) - target
         elif not self.has_slope:
             raise ValueError(NO_GRADIENT)
         else:
-            scores = target + self.effects / len(self.inputs)
+            effects = self.effects.mean("effects")
+            changes = np.column_stack([effects.value, effects.replicates])
         rounding = max(_ROUNDING, *(torch.finfo(p.dtype).eps for p in self.model.parameters()))
-        differ = abs(source - target) > rounding * max(1, abs(source), abs(target))
+        differ = abs(source[0] - target[0]) > rounding * max(1, abs(source[0]), abs(target[0]))
+        with np.errstate(divide="ignore", invalid="ignore"):
+            shares = changes / (source - target if differ else np.nan)
+        change, recovered = (from_replicates(x[:, 0], x[:, 1:]) for x in (changes, shares))
         where = [{"layer": c.layer, "point": c.point, **c.part.labels} for c in self.cells]
         table = pd.DataFrame(where).assign(
-            score=scores,
-            change=scores - target,
-            recovered=(scores - target) / (source - target) if differ else np.nan,
+            score=target[0] + change.value,
+            change=change.value,
+            recovered=recovered.value,
+            change_low=change.low,
+            change_high=change.high,
+            recovered_low=recovered.low,
+            recovered_high=recovered.high,
         )
-        return Sweep(table, source, target, name, self.method, len(self.inputs))
+        return Sweep(table, float(source[0]), float(target[0]), name, self.method, len(self.inputs))

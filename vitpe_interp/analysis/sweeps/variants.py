@@ -11,8 +11,8 @@ from vitpe_interp.analysis.sweeps.cells import Cell, Selection
 from vitpe_interp.analysis.sweeps.scores import SOURCE, OutputMean
 from vitpe_interp.hooks.point import TOKEN_AXES, Hook
 from vitpe_interp.interventions.activations import Ablate, Patch
-from vitpe_interp.interventions.region import selection
 from vitpe_interp.metrics.activation import OUTPUT, Activation, BatchInfo
+from vitpe_interp.region import selection
 
 NO_GRADIENT = (
     "method='attribution' needs a score with a gradient, and this one has none. Pass a "
@@ -45,16 +45,21 @@ class Variants:
         for cell, copy in zip(cells, x.chunk(len(cells)), strict=True):
             copy.copy_(self._replaced(copy, cell.name, cell.part))
 
+    def output(self, batch: BatchInfo) -> Activation:
+        """The target's own."""
+        return Activation(self.outcome.tensors[OUTPUT], self._hook(OUTPUT), batch)
+
     def attribute(
         self, cells: Sequence[Cell], score: OutputMean, batch: BatchInfo
     ) -> tuple[Tensor, bool]:
-        """Each cell's effect on the batch's total score, to first order: gradient · change.
+        """Each cell's effect on each image's score, to first order: gradient · change.
 
-        Also whether the score has any slope here.
+        Returns:
+            The effects as (batch, cell), and whether the score has any slope here.
         """
         tensors, names = self.outcome.tensors, list(dict.fromkeys(cell.name for cell in cells))
         with torch.enable_grad():
-            total = score.total(Activation(tensors[OUTPUT], self._hook(OUTPUT), batch))
+            total = score.scores(self.output(batch)).sum()
         if not total.requires_grad:
             raise ValueError(NO_GRADIENT)
         inputs = [tensors[name] for name in (OUTPUT, *names)]
@@ -63,8 +68,8 @@ class Variants:
         effects = []
         for _, _, name, part in cells:
             chosen = selection(products[name], self._hook(name), part.head, part.region)
-            effects.append(products[name].where(chosen, 0).sum())
-        return torch.stack(effects), bool(slope.any())
+            effects.append(products[name].where(chosen, 0).flatten(1).sum(1))
+        return torch.stack(effects, 1), bool(slope.any())
 
     def _product(self, name: str, grad: Tensor) -> Tensor:
         """Gradient times change, summed over all but the images, heads and tokens."""

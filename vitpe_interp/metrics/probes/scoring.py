@@ -11,11 +11,13 @@ from torch import Tensor
 
 from vitpe_interp.data.images import Images
 from vitpe_interp.errors import NotApplicableError
-from vitpe_interp.metrics.activation import Activation, BatchInfo
+from vitpe_interp.metrics.activation import Activation
 from vitpe_interp.metrics.base import Array, Row, Tally
 from vitpe_interp.metrics.intervals import Estimate
 from vitpe_interp.metrics.probes.readout import Readout
 from vitpe_interp.metrics.probes.task import Task
+
+_SCORES = ("probe_r2", "probe_accuracy", "probe_distance")
 
 
 def image_marks(images: Images, ids: Int[Tensor, " batch"]) -> Int[Tensor, "batch 3"]:
@@ -62,10 +64,10 @@ def add_scores(
     distance = (guessed - true).abs().sum(-1).float()
     explained = 1 - (estimates - true).square().sum(-1) / task.variance
     scores = torch.stack([explained, (distance == 0).float(), distance], -1).mean(2)
-    scored = replace(
-        activation,
-        batch=BatchInfo(ids, activation.batch.groups[rows], None, activation.batch.stage),
-    )
+    batch = replace(activation.batch, ids=ids, groups=activation.batch.groups[rows], labels=None)
+    scored = replace(activation, batch=batch)
+    for name, values in zip(_SCORES, scores[0].T, strict=True):
+        tally.keep_per_image(name, values, scored)
     tally.add_by_group(("scores", layer), scores.transpose(0, 1), scored)
 
     by_cell = distance.new_zeros(cells.shape[1]).index_add_(0, cells.ravel(), distance[0].ravel())
@@ -93,12 +95,8 @@ def findings(tally: Tally, layer: int | None, task: Task) -> Iterator[Row | Arra
             "be read, or on a copy of it."
         )
     means, n_images = tally.mean(("scores", layer)), tally.count(("scores", layer))
-    scales = [
-        ("probe_r2", 0.0, None, 1),
-        ("probe_accuracy", 1 / task.n_classes, 0, 1),
-        ("probe_distance", task.chance_distance, 0, None),
-    ]
-    for index, (name, chance, lowest, highest) in enumerate(scales):
+    scales = [(0.0, None, 1), (1 / task.n_classes, 0, 1), (task.chance_distance, 0, None)]
+    for index, (name, (chance, lowest, highest)) in enumerate(zip(_SCORES, scales, strict=True)):
         estimate = Estimate(*(part[0, index] for part in means)).clip(lowest, highest)
         yield Row(name, estimate, n_images, layer, chance=chance, control=means.value[1, index])
 
