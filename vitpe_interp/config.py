@@ -110,7 +110,10 @@ class HookedViTConfig:
         distillation_token: Whether DeiT's distillation token follows it.
         n_registers: Number of register tokens, which follow those.
         pooling: What the head reads: the class token, the mean of the patches, both side by
-            side, or (`distilled`) the class and distillation tokens side by side.
+            side, (`distilled`) the class and distillation tokens side by side, or (`attention`)
+            what one learned query reads from all the tokens, as in SigLIP.
+        n_pool_heads: The heads of attention pooling, if not `n_heads`.
+        d_pool_mlp: Width of the hidden layer of an MLP after attention pooling. 0 for none.
         pool_before_norm: Pool first and apply `ln_final` to the pooled vector.
         d_projection: Width of a linear map of the pooled features, such as CLIP's image
             embedding, which the head then reads. 0 for none.
@@ -153,7 +156,9 @@ class HookedViTConfig:
     class_token: bool = True
     distillation_token: bool = False
     n_registers: int = 0
-    pooling: Literal["class", "mean", "class_and_mean", "distilled"] = "class"
+    pooling: Literal["class", "mean", "class_and_mean", "distilled", "attention"] = "class"
+    n_pool_heads: int | None = field(default=None, metadata=_ADDED_LATER)
+    d_pool_mlp: int = field(default=0, metadata=_ADDED_LATER)
     pool_before_norm: bool = False
     d_projection: int = 0
     norm: Literal["layer", "rms"] = field(default="layer", metadata=_ADDED_LATER)
@@ -193,7 +198,7 @@ class HookedViTConfig:
             raise ValueError("ln_eps cannot be negative, and rope_base must be above 0.")
         if len(set(schemes)) < len(schemes):
             raise ValueError(f"pos_encoding={self.pos_encoding!r} names a scheme twice.")
-        if self.pooling != "mean" and not self.class_token:
+        if self.pooling in ("class", "class_and_mean", "distilled") and not self.class_token:
             raise ValueError(f"pooling={self.pooling!r} needs a class token. Use pooling='mean'.")
         if self.pooling == "distilled" and not self.distillation_token:
             raise ValueError("pooling='distilled' needs distillation_token=True.")

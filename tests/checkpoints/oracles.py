@@ -11,6 +11,7 @@ from tests.helpers import relative_error
 
 TOLERANCE = 1e-4
 NATIVE, WIDE, TALL = (16, 16), (12, 28), (32, 8)  # TALL has as many patches as NATIVE
+_RESIZE_ON_REQUEST = ("ViT", "DeiT", "CLIP", "IJepa", "Siglip")
 
 
 def randomised(module):
@@ -30,7 +31,7 @@ def transformers_model(name, init=None, **options):
     vision = sizes | {"image_size": 16, "patch_size": 4, "layer_norm_eps": 1e-2}
     if not name.startswith("Dinov2"):
         vision["intermediate_size"] = 48
-    if cls.config_class is transformers.CLIPConfig:
+    if cls.config_class in (transformers.CLIPConfig, transformers.SiglipConfig):
         text = sizes | {
             "intermediate_size": 8,
             "vocab_size": 8,
@@ -81,9 +82,13 @@ def output_of(module, x):
     name = type(module).__name__
     if not hasattr(module, "config"):
         return module(x)
-    resizes = x.shape[2:] != _native_size(module) and name.startswith(("ViT", "DeiT", "CLIP"))
+    resizes = x.shape[2:] != _native_size(module) and name.startswith(_RESIZE_ON_REQUEST)
     options = {"interpolate_pos_encoding": True} if resizes else {}
-    if name == "CLIPModel":
+    if name.startswith("ViTMAE"):  # unmasked, and sorted noise keeps the patches in order
+        module, module.config.mask_ratio = module.base_model, 0.0
+        n_patches = x[0, 0].numel() // module.config.patch_size**2
+        options["noise"] = torch.arange(n_patches).expand(len(x), -1)
+    if name in ("CLIPModel", "SiglipModel"):
         return module.get_image_features(pixel_values=x, **options).pooler_output
     if "Masked" in name:
         module = module.base_model
@@ -94,8 +99,10 @@ def output_of(module, x):
         return out.image_embeds
     if name.startswith("Beit") and module.config.use_mean_pooling and out.pooler_output is None:
         return out.last_hidden_state[:, 1:].mean(1)
-    if name.startswith(("Beit", "CLIP")) and out.pooler_output is not None:
+    if name.startswith(("Beit", "CLIP", "Siglip")) and out.pooler_output is not None:
         return out.pooler_output
+    if name.startswith(("IJepa", "Siglip")):
+        return out.last_hidden_state.mean(1)
     return out.last_hidden_state[:, 0]
 
 

@@ -12,7 +12,8 @@ from tests.checkpoints.oracles import TOLERANCE, worst_error
 from tests.helpers import pixels
 
 TINY, DINOV2 = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", "facebook/dinov2-small"
-VIT_B = "google/vit-base-patch16-224"
+VIT_B, SIGLIP = "google/vit-base-patch16-224", "google/siglip-base-patch16-224"
+MAE, REGISTERS = "facebook/vit-mae-base", "facebook/dinov2-with-registers-small"
 
 
 def reference(name, image):
@@ -21,7 +22,7 @@ def reference(name, image):
         module = timm.create_model(f"hf-hub:{name}", pretrained=True, dynamic_img_size=True).eval()
         transform = timm.data.create_transform(**timm.data.resolve_data_config(model=module))
         return module, transform(image)[None]
-    cls = transformers.Dinov2Model if name == DINOV2 else transformers.ViTForImageClassification
+    cls = transformers.ViTForImageClassification if name == VIT_B else transformers.AutoModel
     processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
     return cls.from_pretrained(name), processor(image, return_tensors="pt")["pixel_values"]
 
@@ -32,6 +33,9 @@ def reference(name, image):
         (TINY, (14, 14), 1e-6, True, "cat"),
         (DINOV2, (37, 37), 1e-6, False, None),
         (VIT_B, (14, 14), 1e-12, False, "cat"),
+        (SIGLIP, (14, 14), 1e-6, False, None),
+        (MAE, (14, 14), 1e-12, False, None),
+        (REGISTERS, (37, 37), 1e-6, True, None),
     ],
 )
 def test_agrees_with_its_library(name, stored_grid, eps, antialias, top_class):

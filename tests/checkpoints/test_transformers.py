@@ -18,7 +18,8 @@ from tests.checkpoints.oracles import (
 )
 from tests.helpers import noise_images, pixels
 from vitpe_interp.checkpoints.load import read_checkpoint
-from vitpe_interp.checkpoints.transformers_families import FAMILIES, VIT_DEFAULTS
+from vitpe_interp.checkpoints.transformers_family import VIT_DEFAULTS
+from vitpe_interp.checkpoints.transformers_format import FAMILIES
 from vitpe_interp.errors import NotApplicableError
 
 OWN_BIAS = {"use_relative_position_bias": True}
@@ -58,6 +59,14 @@ CASES = [
     ("CLIPModel", {"projection_dim": 6}),
     ("CLIPForImageClassification", {}),
     ("CLIPForImageClassification", {"num_labels": 0}),
+    ("ViTMAEModel", {}),
+    ("ViTMAEForPreTraining", {"decoder_hidden_size": 16, "decoder_num_hidden_layers": 1}),
+    ("IJepaModel", {"qkv_bias": False}),
+    ("IJepaForImageClassification", {}),
+    ("SiglipModel", {}),
+    ("SiglipVisionModel", {}),
+    ("SiglipVisionModel", {"vision_use_head": False}),
+    ("SiglipForImageClassification", {}),
 ]
 
 

@@ -50,9 +50,28 @@ class Stored:
     def affine(self, names: Sequence[str], *shape: int) -> tuple[Tensor, Tensor]:
         """The weight and bias of one module, or of several that share the rows between them."""
         rows = shape[0] // len(names)
-        weights = [self.take(f"{name}.weight", rows, *shape[1:]) for name in names]
-        biases = [self.take(f"{name}.bias", rows) for name in names]
+        stems = [name if name.endswith("_") else f"{name}." for name in names]  # `in_proj_weight`
+        weights = [self.take(f"{stem}weight", rows, *shape[1:]) for stem in stems]
+        biases = [self.take(f"{stem}bias", rows) for stem in stems]
         return (weights[0] if len(names) == 1 else torch.cat(weights)), torch.cat(biases)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolLayout:
+    """A family's name for each part of its attention pooling.
+
+    Attributes:
+        qkv: The projections of the query, keys and values, fused or apart. If the query has none,
+            just `kv`.
+    """
+
+    query: str
+    qkv: tuple[str, ...] = ()
+    kv: tuple[str, ...] = ()
+    out: str
+    ln: str = ""
+    up: str = ""
+    down: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +109,7 @@ class Layout:
     gains: tuple[str, ...] = ()
 
     ln_final: str
+    pool: PoolLayout | None = None
     head: tuple[str, ...] = ()
     projection: str = ""
     position: Callable[[HookedViTConfig, Stored], Weights] | None = None
@@ -116,6 +136,13 @@ def _module(name: str, parameters: Iterable[Tensor]) -> Weights:
     return dict(zip((f"{name}.weight", f"{name}.bias"), parameters, strict=True))
 
 
+def _norm(cfg: HookedViTConfig, stored: Stored, ours: str, theirs: str, width: int = 0) -> Weights:
+    width = width or cfg.d_model
+    if cfg.norm == "rms":
+        return {f"{ours}.weight": stored.take(f"{theirs}.weight", width)}
+    return _module(ours, stored.affine([theirs], width))
+
+
 def _embedding(cfg: HookedViTConfig, layout: Layout, stored: Stored) -> Weights:
     width, patch = cfg.d_model, cfg.patch_size
     kernel, bias = stored.affine([layout.patch_embed], width, 3, patch, patch)
@@ -138,7 +165,7 @@ def _embedding(cfg: HookedViTConfig, layout: Layout, stored: Stored) -> Weights:
         rows = [table[:n_prefix], table.new_zeros(n_skipped, width), table[n_prefix:]]
         weights["position.schemes.learned.table"] = torch.cat(rows)
     if cfg.ln_pre:
-        weights |= _module("ln_pre", stored.affine([layout.ln_pre], width))
+        weights |= _norm(cfg, stored, "ln_pre", layout.ln_pre)
     return weights
 
 
@@ -149,10 +176,10 @@ def _block(cfg: HookedViTConfig, layout: Layout, stored: Stored, prefix: str) ->
         return stored.affine([prefix + name for name in names], *shape)
 
     weights = {
-        **_module("ln1", affine([layout.ln1], width)),
+        **_norm(cfg, stored, "ln1", prefix + layout.ln1),
         **_module("attn.qkv", affine(layout.qkv, 3 * width, width)),
         **_module("attn.out", affine([layout.out], width, width)),
-        **_module("ln2", affine([layout.ln2], width)),
+        **_norm(cfg, stored, "ln2", prefix + layout.ln2),
         **_module("mlp.down", affine([layout.down], width, hidden)),
     }
     ours = ["mlp.up", "mlp.linear"] if cfg.gated_mlp else ["mlp.up"]
@@ -165,10 +192,32 @@ def _block(cfg: HookedViTConfig, layout: Layout, stored: Stored, prefix: str) ->
     return weights
 
 
+def _attention_pool(cfg: HookedViTConfig, layout: PoolLayout, stored: Stored) -> Weights:
+    width, hidden = cfg.d_model, cfg.d_pool_mlp
+    query = stored.take(layout.query, 1, 1, width).flatten()
+    if layout.qkv:
+        weight, bias = stored.affine(layout.qkv, 3 * width, width)
+        # The query is the same for every image, so it is projected once, here.
+        query = widened(weight[:width]) @ widened(query) + bias[:width]
+        kv = weight[width:], bias[width:]
+    else:
+        kv = stored.affine(layout.kv, 2 * width, width)
+    weights = {"pool.query": query} | _module("pool.kv", kv)
+    weights |= _module("pool.out", stored.affine([layout.out], width, width))
+    if hidden:
+        weights |= _norm(cfg, stored, "pool.ln", layout.ln)
+        weights |= _module("pool.up", stored.affine([layout.up], hidden, width))
+        weights |= _module("pool.down", stored.affine([layout.down], width, hidden))
+    return weights
+
+
 def _readout(cfg: HookedViTConfig, layout: Layout, stored: Stored) -> Weights:
     weights: Weights = {}
     if cfg.ln_final:
-        weights |= _module("ln_final", stored.affine([layout.ln_final], cfg.d_model))
+        weights |= _norm(cfg, stored, "ln_final", layout.ln_final)
+    if cfg.pooling == "attention":
+        assert layout.pool is not None
+        weights |= _attention_pool(cfg, layout.pool, stored)
     width = cfg.d_model * (2 if cfg.pooling == "class_and_mean" else 1)
     if cfg.pooling == "distilled":
         # The mean of two heads is one head on the two tokens side by side. With no heads, the

@@ -18,14 +18,13 @@ from vitpe_interp.checkpoints.layout import Weights, unsupported
 from vitpe_interp.checkpoints.names import locate, locate_registered, registered_config
 from vitpe_interp.checkpoints.native import is_native, read_native
 from vitpe_interp.checkpoints.processors import given_preprocessing, with_processor
-from vitpe_interp.checkpoints.transformers_families import FAMILIES
-from vitpe_interp.checkpoints.transformers_format import from_transformers, stored_form
+from vitpe_interp.checkpoints.transformers_format import FAMILIES, from_transformers, stored_form
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.storage import StrPath, read_json
 
 _SUPPORTED = (
-    "from transformers ViT (DINO too), DeiT, DINOv2, DINOv3, BEiT and CLIP's vision tower; from "
-    "timm VisionTransformer (DeiT too), the RoPE ViTs and DINOv3; and what save_pretrained writes"
+    "from transformers ViT (DINO too), DeiT, DINOv2, DINOv3, BEiT, MAE, I-JEPA, CLIP and SigLIP; "
+    "from timm VisionTransformer (DeiT too), the RoPE ViTs and DINOv3; and our own format"
 )
 
 

@@ -36,6 +36,7 @@ PROCESSORS: dict[str, dict[str, Any]] = {
     "Beit": _COMMON,
     "Bit": _COMMON | _SHORT_SIDE | _OPENAI,
     "CLIP": _COMMON | _SHORT_SIDE | _OPENAI,
+    "Siglip": _COMMON | {"size": (224, 224), "default_to_square": False},
     "DINOv3ViT": _COMMON | _IMAGENET | {"resample": 2},
 }
 _ONLY_VALUES = {"do_resize": True, "do_rescale": True, "do_pad": False, "use_square_size": False}

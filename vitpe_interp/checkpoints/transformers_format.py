@@ -11,8 +11,12 @@ from torch import Tensor, nn
 
 from vitpe_interp.checkpoints.layout import Weights, convert, unsupported
 from vitpe_interp.checkpoints.live import require_fresh_buffers
-from vitpe_interp.checkpoints.transformers_families import FAMILIES, VIT_DEFAULTS
+from vitpe_interp.checkpoints.transformers_family import VIT_DEFAULTS
+from vitpe_interp.checkpoints.transformers_towers import TOWERS
+from vitpe_interp.checkpoints.transformers_vits import VITS
 from vitpe_interp.config import HookedViTConfig, height_width
+
+FAMILIES = VITS | TOWERS
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -26,7 +30,7 @@ _ACTIVATIONS = {
     "swish": "silu",
 }
 _CLASSIFIER = re.compile(
-    r"(ViT|DeiT|Dinov2|Dinov2WithRegisters|Beit|CLIP)ForImageClassification(WithTeacher)?"
+    r"(ViT|DeiT|Dinov2|Dinov2WithRegisters|Beit|IJepa|CLIP|Siglip)ForImageClassification(WithTeacher)?"
 )
 _SETTINGS_OF_PARTS = ("eps", "stride", "padding", "head_dim", "scale", "scaling", "is_causal")
 
@@ -122,7 +126,7 @@ def _require_as_configured(module: Any, twin: Any) -> None:
 
 
 def _vision_options(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    if config["model_type"] != "clip":
+    if config["model_type"] not in ("clip", "siglip"):
         return config
     return config.get("vision_config_dict") or config.get("vision_config") or {}
 

@@ -15,7 +15,7 @@ from vitpe_interp.hooks.run import UNHOOKED, Run
 from vitpe_interp.model.block import Block
 from vitpe_interp.model.linear import Linear
 from vitpe_interp.model.norm import NORMS
-from vitpe_interp.model.pooling import Pool
+from vitpe_interp.model.pooling import LearnedPool, new_pool
 from vitpe_interp.model.position.encoding import LayerPosition, PositionEncoding
 from vitpe_interp.model.position.scheme import Positions, Stream
 
@@ -43,7 +43,7 @@ class Network(nn.Module):
 
         token_axis = "pooled" if cfg.pool_before_norm else "token"
         self.ln_final = norm(cfg, token_axis) if cfg.ln_final else None
-        self.pool = Pool(cfg)
+        self.pool = new_pool(cfg)
         self.projection = Linear(self.pool.width, cfg.d_projection) if cfg.d_projection else None
         d_features = cfg.d_projection or self.pool.width
         self.head = Linear(d_features, cfg.n_classes) if cfg.n_classes else None
@@ -78,11 +78,12 @@ class Network(nn.Module):
 
     def unembed(self, stream: Stream, run: Run = UNHOOKED) -> Float[Tensor, "batch _"]:
         """The readout of any (batch, token, d_model) stream: norm, pool, projection and head."""
+        pool = partial(self.pool, run=run) if isinstance(self.pool, LearnedPool) else self.pool
         if self.ln_final is None:
-            features: Tensor = self.pool(stream)
+            features: Tensor = pool(stream)
         elif self.cfg.pool_before_norm:
-            features = self.ln_final(self.pool(stream)[:, None], run)[:, 0]
+            features = self.ln_final(pool(stream)[:, None], run)[:, 0]
         else:
-            features = self.pool(self.ln_final(stream, run))
+            features = pool(self.ln_final(stream, run))
         features = features if self.projection is None else self.projection(features)
         return features if self.head is None else self.head(features)

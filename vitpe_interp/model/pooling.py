@@ -5,6 +5,13 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from vitpe_interp.config import HookedViTConfig
+from vitpe_interp.hooks.point import HookPoint
+from vitpe_interp.hooks.run import UNHOOKED, Run
+from vitpe_interp.model.kernels.attention import mix, score, softmax
+from vitpe_interp.model.linear import Linear
+from vitpe_interp.model.mlp import ACTIVATIONS
+from vitpe_interp.model.norm import NORMS
+from vitpe_interp.model.position.scheme import Stream
 
 
 class Pool(nn.Module):
@@ -23,3 +30,39 @@ class Pool(nn.Module):
         if self.reads_patches:
             parts.append(stream[..., self.n_prefix :, :].mean(-2))
         return torch.cat(parts, -1)
+
+
+class LearnedPool(nn.Module):
+    """A pooling with weights, which is not linear. It has hook points, so it takes the run."""
+
+    reads_patches = True
+    width: int
+
+
+class AttentionPool(LearnedPool):
+    """One learned query reads every token. Then an MLP, if there is one, adds to the result."""
+
+    def __init__(self, cfg: HookedViTConfig) -> None:
+        super().__init__()
+        self.width, self.n_heads = cfg.d_model, cfg.n_pool_heads or cfg.n_heads
+        self.activation, hidden = cfg.activation, cfg.d_pool_mlp
+        self.query = nn.Parameter(torch.zeros(cfg.d_model))
+        self.kv, self.out = Linear(cfg.d_model, 2 * cfg.d_model), Linear(cfg.d_model, cfg.d_model)
+        # Not `hook_pattern`, which filters for the blocks' patterns would catch.
+        self.hook_weights = HookPoint("batch head token", head=self.n_heads)
+        if hidden:
+            self.ln = NORMS[cfg.norm](cfg, "pooled")
+            self.up, self.down = Linear(cfg.d_model, hidden), Linear(hidden, cfg.d_model)
+
+    def forward(self, stream: Stream, run: Run = UNHOOKED) -> Float[Tensor, "batch d_model"]:
+        k, v = self.kv(stream).unflatten(-1, (2, self.n_heads, -1)).permute(2, 0, 3, 1, 4)
+        q = self.query.to(k).view(self.n_heads, 1, -1).expand(len(k), -1, -1, -1)
+        weights = self.hook_weights(softmax(score(q, k, None), v.dtype)[:, :, 0], run)
+        x: Tensor = self.out(mix(weights[:, :, None], v).flatten(1)[:, None]).to(stream.dtype)
+        if hasattr(self, "ln"):
+            x = x + self.down(ACTIVATIONS[self.activation](self.up(self.ln(x, run))))
+        return x[:, 0]
+
+
+def new_pool(cfg: HookedViTConfig) -> Pool | LearnedPool:
+    return AttentionPool(cfg) if cfg.pooling == "attention" else Pool(cfg)

@@ -1,50 +1,14 @@
-"""The families in transformers' format: for each, a table of key names and a config mapping."""
+"""The families in transformers' format that were trained on images alone."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import functional as F
 
 from vitpe_interp.checkpoints.layout import Layout, Stored, Weights
+from vitpe_interp.checkpoints.transformers_family import Family, Options, Plan, Tensors, classifies
 from vitpe_interp.config import HookedViTConfig
-
-Options = Mapping[str, Any]
-Tensors = Mapping[str, Tensor]
-Plan = tuple[dict[str, Any], Layout]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Family:
-    """One `model_type`.
-
-    Attributes:
-        root: What precedes the backbone's keys in a checkpoint with a head.
-        processor: Its entry in `processors.PROCESSORS`, for a processor file that names no class.
-        defaults: The options that `config.json` may leave out, where they differ from ViT's.
-        plan: From options and stored tensors to the settings that are its own, and its layout.
-    """
-
-    root: str
-    processor: str
-    defaults: Options
-    plan: Callable[[Options, Tensors], Plan]
-
-
-VIT_DEFAULTS = {
-    "hidden_size": 768,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 12,
-    "intermediate_size": 3072,
-    "hidden_act": "gelu",
-    "layer_norm_eps": 1e-12,
-    "image_size": 224,
-    "patch_size": 16,
-    "num_channels": 3,
-    "qkv_bias": True,
-}
 
 _VIT = Layout(
     patch_embed="embeddings.patch_embeddings.projection",
@@ -93,40 +57,23 @@ _BEIT = replace(
     unused=("embeddings.mask_token", "*.relative_position_index", "lm_head.*", "task.layernorm.*"),
 )
 
-_CLIP = Layout(
-    patch_embed="embeddings.patch_embedding",
-    class_token="embeddings.class_embedding",
-    token_axes=(),
-    table="embeddings.position_embedding.weight",
-    table_axes=(),
-    ln_pre="pre_layrnorm",  # spelled so on disk
-    block="encoder.layers.{}.",
-    ln1="layer_norm1",
-    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    out="self_attn.out_proj",
-    ln2="layer_norm2",
-    up=("mlp.fc1",),
-    down="mlp.fc2",
-    ln_final="post_layernorm",
-    head=("classifier",),
-    projection="visual_projection",
-    absent=("embeddings.patch_embedding.bias", "visual_projection.bias"),
-    unused=("embeddings.position_ids", "text_model.*", "text_projection.*", "logit_scale"),
-)
-
 
 def _with_qkv_bias(layout: Layout, options: Options) -> Layout:
     absent = () if options["qkv_bias"] else tuple(f"*.{name}.bias" for name in layout.qkv)
     return replace(layout, absent=absent)
 
 
-def _classifies(options: Options, tensors: Tensors) -> bool:
-    """With `num_labels=0` a classifier has no weights, and still pools in its own way."""
-    return "classifier.weight" in tensors or "ForImageClassification" in options["architecture"]
-
-
 def _vit(options: Options, tensors: Tensors) -> Plan:
     return {}, _with_qkv_bias(_VIT, options)
+
+
+def _mae(options: Options, tensors: Tensors) -> Plan:
+    """The encoder, which here sees every patch, in order."""
+    return {}, replace(_with_qkv_bias(_VIT, options), unused=("decoder.*",))
+
+
+def _ijepa(options: Options, tensors: Tensors) -> Plan:
+    return {"class_token": False, "pooling": "mean"}, _with_qkv_bias(_VIT, options)
 
 
 def _deit(options: Options, tensors: Tensors) -> Plan:
@@ -144,7 +91,7 @@ def _dinov2(options: Options, tensors: Tensors) -> Plan:
     settings = {
         "d_mlp": hidden,
         "layer_scale": True,
-        "pooling": "class_and_mean" if _classifies(options, tensors) else "class",
+        "pooling": "class_and_mean" if classifies(options, tensors) else "class",
     }
     if options["use_swiglu_ffn"]:
         hidden = (int(hidden * 2 / 3) + 7) // 8 * 8
@@ -227,32 +174,12 @@ def _beit(options: Options, tensors: Tensors) -> Plan:
     return settings, layout
 
 
-def _clip(options: Options, tensors: Tensors) -> Plan:
-    if _classifies(options, tensors):
-        settings = {"ln_pre": True, "pooling": "mean", "ln_final": False}
-        return settings, replace(_CLIP, unused=(*_CLIP.unused, "post_layernorm.*"))
-    projection = tensors.get("visual_projection.weight")
-    if projection is not None:
-        return {"ln_pre": True, "d_projection": len(projection)}, _CLIP
-    has_one = options["architecture"] in ("CLIPModel", "CLIPVisionModelWithProjection")
-    return {"ln_pre": True, "d_projection": options["projection_dim"] if has_one else 0}, _CLIP
-
-
 _DINOV2_DEFAULTS = {"layer_norm_eps": 1e-6, "mlp_ratio": 4, "use_swiglu_ffn": False}
-_CLIP_FAMILY = Family(
-    root="vision_model.",
-    processor="CLIP",
-    defaults={
-        "patch_size": 32,
-        "hidden_act": "quick_gelu",
-        "layer_norm_eps": 1e-5,
-        "projection_dim": 512,
-    },
-    plan=_clip,
-)
 
-FAMILIES = {
+VITS = {
     "vit": Family(root="vit.", processor="ViT", defaults={}, plan=_vit),
+    "vit_mae": Family(root="vit.", processor="ViT", defaults={}, plan=_mae),
+    "ijepa": Family(root="ijepa.", processor="ViT", defaults={}, plan=_ijepa),
     "deit": Family(root="deit.", processor="DeiT", defaults={}, plan=_deit),
     "dinov2": Family(
         root="dinov2.",
@@ -297,6 +224,4 @@ FAMILIES = {
         },
         plan=_beit,
     ),
-    "clip": _CLIP_FAMILY,
-    "clip_vision_model": _CLIP_FAMILY,
 }
