@@ -71,6 +71,7 @@ nav:
       - training.md
       - studies.md
   - Results:
+      - atlas.md
       - findings.md
       - worked-finding.md
       - performance.md

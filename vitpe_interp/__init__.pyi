@@ -42,6 +42,7 @@ from .metrics.base import Row as Row
 from .metrics.base import Setup as Setup
 from .metrics.base import SiteMetric as SiteMetric
 from .metrics.base import Tally as Tally
+from .metrics.change import FeatureChange as FeatureChange
 from .metrics.comparison import CKA as CKA
 from .metrics.comparison import NeighbourhoodPreservation as NeighbourhoodPreservation
 from .metrics.components import PositionalComponents as PositionalComponents

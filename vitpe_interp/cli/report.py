@@ -10,9 +10,7 @@ _Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
 
 
 def report(
-    model: str | None = None,
-    /,
-    *,
+    *models: str,
     images: str | None = None,
     out: Path = Path("report"),
     split: str | None = None,
@@ -26,11 +24,12 @@ def report(
     skip_unreadable: _Flag = False,
     seed: int = 0,
 ) -> None:
-    """Measure how a model uses position, and write report.html and table.csv.
+    """Measure how one model or several use position, and write report.html and table.csv.
 
     Args:
-        model: A hub id with an optional @revision, a name in timm, a folder, or a model that ships
-            with the package. By default, ViT-Tiny from timm.
+        models: A hub id with an optional @revision, a name in timm, a folder, or a model that ships
+            with the package. By default, ViT-Tiny from timm. Several give one page that
+            compares them.
         images: A file, a folder, class folders, Parquet, or a named data set. By default, crops of
             a few built-in photos.
         out: The folder to write.
@@ -53,7 +52,7 @@ def report(
         raise ValueError(f"--seed must be 0 or more, not {seed}.")
     with reports.reserve(out):  # before the images are fetched
         written = reports.report(
-            reports.DEFAULT_MODEL if model is None else model,
+            models or reports.DEFAULT_MODEL,
             load_images(
                 images, split=split, limit=limit, seed=seed, labels=labels, pixel_range=pixel_range
             ),

@@ -1,1 +1,1 @@
-"""The report on one model: what it measures, its sentences and its page."""
+"""Reports on one model or several: what they measure, their sentences and their pages."""

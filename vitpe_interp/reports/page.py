@@ -1,37 +1,25 @@
-"""The report's page: which figures it shows, and how to read them."""
+"""The page of a report on one model: which figures it shows, and how to read them."""
 
 from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
 from vitpe_interp.analysis.result import Result
-from vitpe_interp.reports.text import findings, headline_table, peak, rows_of
+from vitpe_interp.reports.text import RANKS, VARIANCES, findings, headline_table, peak, rows_of
+from vitpe_interp.reports.wording import CONDITIONS, OUTLIERS, image_facts
 from vitpe_interp.viz.curves import curves, intervals
 from vitpe_interp.viz.embedding import positional_spectrum
 from vitpe_interp.viz.labelled import head_grid
 from vitpe_interp.viz.page import Section, render_page
 from vitpe_interp.viz.probes import probe_map, probe_predictions
 from vitpe_interp.viz.similarity import similarity_matrices
-from vitpe_interp.viz.style import one_axes
 
 _N_HEADS_LISTED = 5
-_CONDITIONS = {
-    "intact": "Intact is the model as it is.",
-    "permuted": "Permuted shuffles each image's patches while position stays with the slot.",
-    "no PE": "No PE sets the position encoding to zero; a causal mask, if there is one, stays.",
-}
 
 
 def report_page(result: Result, model_name: str | None, left_out: Mapping[str, str]) -> str:
     """report.html for the result of `report`."""
-    about = result.about
-    facts = {
-        "Model": about["model"],
-        "Images": f"{about['n_images']:,} from {about['images']}",
-        "Seed": about["seed"],
-    }
-    if about["size"]:
-        facts["Size"] = "The whole picture, stretched to {}×{} pixels".format(*about["size"])
+    facts = {"Model": result.about["model"], **image_facts(result.about)}
     title = f"Position in {model_name or 'a Vision Transformer'}"
     return render_page(title, list(_sections(result, left_out)), facts)
 
@@ -42,26 +30,26 @@ def _sections(result: Result, left_out: Mapping[str, str]) -> Iterator[Section]:
         "Findings",
         findings(result),
         tables=[headline_table(table)],
-        note=" ".join(_CONDITIONS[name] for name in result.about["conditions"])
-        + " Layer 0 is the input of the first block. Ranges and bands are 95% intervals over "
-        "images, and take the images to be independent. "
-        "table.csv holds every number.",
+        note=" ".join(CONDITIONS[name] for name in result.about["conditions"])
+        + f" Layer 0 is the input of the first block. {OUTLIERS} Ranges and bands are 95% "
+        "intervals over images, which count as independent unless they are known to belong "
+        "together. A change has its own paired interval. table.csv holds every number.",
     )
-    if left_out:
-        yield Section("Left out", [f"{name}: {reason}" for name, reason in left_out.items()])
+    yield from omissions(result, left_out)
     if peak(table, "accuracy", "intact") is not None:
         yield Section(
             "Accuracy",
             figures=[intervals(table, metric) for metric in ("accuracy", "fragility")],
             note="Fragility is the share of the intact accuracy that is lost.",
         )
-    geometry = ("ssdc", "ssdc_reliability", "effective_rank", "mean_cosine")
+    geometry = ("ssdc", "ssdc_reliability", "mean_cosine", *RANKS)
     yield Section(
         "Geometry across depth",
-        figures=[curves(table, metric, ax=one_axes(None, (3.05, 2.8))) for metric in geometry],
+        figures=[curves(table, metric) for metric in geometry],
         note="SSDC is the rank correlation between two patches' mean cosine and their closeness on "
         "the grid. Its reliability is how well the even and the odd images agree on those cosines. "
-        "Effective rank counts the directions that an image's patch tokens span.",
+        "Effective rank counts the directions that an image's patch tokens span; a few outliers "
+        "take it to about 1.",
     )
     yield Section(
         "Similarity between patches",
@@ -71,6 +59,12 @@ def _sections(result: Result, left_out: Mapping[str, str]) -> Iterator[Section]:
     yield from _probes(result)
     yield from _variance(result)
     yield from _heads(table)
+
+
+def omissions(result: Result, left_out: Mapping[str, str]) -> Iterator[Section]:
+    """What was not measured, and the files that were not read."""
+    if left_out:
+        yield Section("Left out", [f"{name}: {reason}" for name, reason in left_out.items()])
     if result.skipped:
         files = pd.DataFrame({"File": result.skipped})
         yield Section("Unreadable files that were skipped", tables=[files])
@@ -96,14 +90,16 @@ def _probes(result: Result) -> Iterator[Section]:
 
 
 def _variance(result: Result) -> Iterator[Section]:
-    if (best := peak(result.table, "pos_variance", "permuted")) is None:
+    if (best := peak(result.table, VARIANCES[0], "permuted")) is None:
         return
-    lines = [curves(result, metric) for metric in ("pos_variance", "pos_rank")]
+    lines = [curves(result, metric) for metric in (*VARIANCES, "pos_rank")]
     yield Section(
         "The positional component",
         figures=[*lines, positional_spectrum(result, "permuted", int(best.layer))],
-        note="The positional component is what a slot's token has in common over all images. The "
-        "spectrum is that of the layer where it is largest under permutation.",
+        note="The positional component is what a slot's token has in common over all images. "
+        "Outliers that keep to fixed slots can make up nearly all of it, so the first figure "
+        "leaves them out. The others count every token. The spectrum is that of the layer where "
+        "the first peaks under permutation.",
     )
 
 

@@ -1,40 +1,30 @@
-"""`report`: how one model uses position, measured and written up in one call."""
+"""`report`: how one model or several use position, measured and written up in one call."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, final
 
 from vitpe_interp import storage
-from vitpe_interp.analysis.measure import measure
+from vitpe_interp.analysis.measure import Model, _about_model, _checked_models
 from vitpe_interp.analysis.result import Result
 from vitpe_interp.analysis.result_files import RECORD
 from vitpe_interp.config import Size
-from vitpe_interp.data.images import Images
 from vitpe_interp.data.load import load_images
 from vitpe_interp.distributed import is_main
-from vitpe_interp.errors import NotApplicableError
-from vitpe_interp.hooks.intervention import Intervention
-from vitpe_interp.interventions.position import AblatePE
-from vitpe_interp.interventions.tokens import PermuteTokens
-from vitpe_interp.metrics.accuracy import Accuracy
-from vitpe_interp.metrics.attention import AttentionDistance, PositionalScore
-from vitpe_interp.metrics.base import Metric, Setup
-from vitpe_interp.metrics.components import PositionalComponents
-from vitpe_interp.metrics.geometry import EffectiveRank, MeanCosine
-from vitpe_interp.metrics.probes.probe import PositionProbe
-from vitpe_interp.metrics.ssdc import SSDC
-from vitpe_interp.model.call import resolve
+from vitpe_interp.reports.comparing_page import comparing_page
+from vitpe_interp.reports.comparing_text import comparing_findings, comparing_table
 from vitpe_interp.reports.page import report_page
+from vitpe_interp.reports.plan import measure_what_applies, metrics_alone, metrics_to_compare
 from vitpe_interp.reports.text import findings, headline_table
 from vitpe_interp.vit import HookedViT
 from vitpe_interp.viz.console import ascii_symbols
 
 DEFAULT_MODEL = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 _PAGE = "report.html"
-_PROBES = "Position probes"
 
 
 @final
@@ -45,7 +35,8 @@ class Report:
     Attributes:
         result: Every number.
         findings: The page's opening sentences.
-        left_out: The reason for each condition or metric that does not apply.
+        left_out: The reason for each condition or metric that does not apply. With several
+            models, a key names its model too.
         path: The HTML page.
     """
 
@@ -56,15 +47,19 @@ class Report:
 
     def __repr__(self) -> str:
         about = self.result.about
-        cells = headline_table(self.result.table).map(ascii_symbols)
-        table = cells.set_index("").to_string(index_names=False)
+        if self.result.models:
+            models = "\n".join(f"{name}: {own['model']}" for name, own in about["models"].items())
+            cells = comparing_table(self.result, intervals=False)
+        else:
+            models, cells = about["model"], headline_table(self.result.table)
+        table = cells.map(ascii_symbols).set_index("").to_string(index_names=False)
         bullets = (
             textwrap.fill(f"- {text}", 100, subsequent_indent="  ") for text in self.findings
         )
         notes = [f"Left out: {name}. {reason}" for name, reason in self.left_out.items()]
         notes += [f"Skipped: {name}" for name in self.result.skipped]
         parts = [
-            f"{about['model']}\n{about['n_images']:,} images from {about['images']}",
+            f"{models}\n{about['n_images']:,} images from {about['images']}",
             table,
             "\n".join(bullets),
             "\n".join(notes),
@@ -74,7 +69,7 @@ class Report:
 
 
 def report(
-    model: HookedViT | storage.StrPath = DEFAULT_MODEL,
+    model: Model | Mapping[str, Model] | Sequence[storage.StrPath] = DEFAULT_MODEL,
     images: Any = None,
     out: storage.StrPath = "report",
     *,
@@ -87,15 +82,17 @@ def report(
 ) -> Report:
     """Compare intact, permuted and PE-ablated runs, and write report.html and table.csv.
 
-    A condition or metric that does not apply to this model or these images is left out, and the
+    A condition or metric that does not apply to a model or to these images is left out, and the
     report says why. `Result.load(out)` opens the numbers again.
 
     Args:
-        model: A model, or anything that `HookedViT.from_pretrained` takes.
+        model: A model, or anything that `HookedViT.from_pretrained` takes. Several, by label or
+            as a list of names, give one page that compares them by relative depth. Those given
+            by name are loaded one at a time.
         images: Anything that `load_images` takes. By default, crops of a few built-in photos.
         out: The folder to write. An earlier report there stays whole until this one is, and a
             file of your own is never replaced.
-        device: Where to load a model that is given by name.
+        device: Where to load the models that are given by name.
         fast: Take the fast path; see `HookedViT.accelerated`.
         size: Keep the whole picture, stretched to this size, as `model.preprocess` does.
         batch_size: By default, one that suits the model and the device.
@@ -108,57 +105,41 @@ def report(
     Example:
         ```python
         print(vi.report("facebook/dinov2-small", "photos/", out="dinov2/"))
+        vi.report({"DINOv2": "facebook/dinov2-small", "mine": model}, "photos/", out="both/")
         ```
     """
+    options: dict[str, Any] = {"seed": seed, "size": size, "batch_size": batch_size}
+    options["skip_unreadable"] = skip_unreadable
     with reserve(out) as folder:
-        images = load_images(images)
-        if isinstance(model, HookedViT):
-            if device is not None:
-                raise ValueError("device is for a model given by name. Move this one with .to().")
-            name, model = None, model.accelerated() if fast else model
+        models, images = _checked_models(model, device), load_images(images)
+        if len(models) == 1:
+            ((label, given),) = models.items()
+            loaded = _loaded(given, device, fast)
+            result, left_out = measure_what_applies(loaded, images, metrics_alone(), **options)
+            name = label if isinstance(given, HookedViT) else label or str(given)
+            sentences, page = findings(result), partial(report_page, result, name)
         else:
-            name, model = str(model), HookedViT.from_pretrained(model, device=device, fast=fast)
-
-        conditions, metrics, left_out = _plan(model, images, seed, size)
-        options: dict[str, Any] = {"batch_size": batch_size, "skip_unreadable": skip_unreadable}
-        options["size"] = size
-        try:
-            result = measure(
-                model, images, [*metrics, PositionProbe()], conditions, seed=seed, **options
-            )
-        except NotApplicableError as error:  # only a probe learns this from the images it is given
-            left_out[_PROBES] = str(error)
-            result = measure(model, images, metrics, conditions, seed=seed, **options)
+            results, left_out = {}, {}
+            for label, given in models.items():
+                with _about_model(label):
+                    loaded = _loaded(given, device, fast)
+                    metrics = metrics_to_compare(loaded)
+                    results[str(label)], own = measure_what_applies(
+                        loaded, images, metrics, **options
+                    )
+                left_out |= {f"{what}, for {label}": reason for what, reason in own.items()}
+                del loaded  # before the next one takes its memory
+            result = Result.from_models(results)
+            sentences, page = comparing_findings(result), partial(comparing_page, result)
         if is_main():
-            result.save(folder, extra={_PAGE: report_page(result, name, left_out)})
-    return Report(result, findings(result), left_out, folder / _PAGE)
+            result.save(folder, extra={_PAGE: page(left_out)})
+    return Report(result, sentences, left_out, folder / _PAGE)
 
 
-def _plan(
-    model: HookedViT, images: Images, seed: int, size: Size | None
-) -> tuple[dict[str, list[Intervention]], list[Metric], dict[str, str]]:
-    """The conditions and metrics that apply, and the reason for each of the others."""
-    if model.cfg.layout_at(size).n_patches == 1:
-        raise NotApplicableError("The model sees an image as one patch, which has no position.")
-    conditions: dict[str, list[Intervention]] = {"intact": [], "permuted": [PermuteTokens(seed)]}
-    metrics: list[Metric] = [SSDC(), EffectiveRank(), MeanCosine()]
-    left_out = {}
-    try:
-        resolve(model, [AblatePE()])
-        conditions["no PE"] = [AblatePE()]
-    except NotApplicableError as error:
-        left_out["The condition 'no PE'"] = str(error)
-    if len(images) > 1:
-        metrics.append(PositionalComponents())
-    else:
-        left_out["The positional component"] = "One image cannot tell position from content."
-    metrics += [PositionalScore(), AttentionDistance()]
-    try:
-        Accuracy().start(Setup(model, images, "intact", tuple(conditions), seed))
-        metrics.append(Accuracy())
-    except NotApplicableError as error:
-        left_out["Accuracy"] = str(error)
-    return conditions, metrics, left_out
+def _loaded(model: Model, device: str | None, fast: bool) -> HookedViT:
+    if isinstance(model, HookedViT):
+        return model.accelerated() if fast else model
+    return HookedViT.from_pretrained(model, device=device, fast=fast)
 
 
 def reserve(out: storage.StrPath) -> AbstractContextManager[Path]:

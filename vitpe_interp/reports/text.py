@@ -1,4 +1,4 @@
-"""The report's sentences and short table. They say only what the numbers show."""
+"""The sentences and short table of a report on one model. They say only what the numbers show."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -8,16 +8,27 @@ import numpy as np
 import pandas as pd
 
 from vitpe_interp.analysis.result import Result
+from vitpe_interp.metrics.regional import NO_OUTLIERS
 from vitpe_interp.metrics.ssdc import MIN_RELIABILITY
+from vitpe_interp.reports.wording import (
+    MIN_IMAGES,
+    MIN_POSITIONAL_SCORE,
+    clears,
+    gap_with_interval,
+    grouping_caution,
+    listed,
+    with_interval,
+)
 from vitpe_interp.viz.page import cell_text
 from vitpe_interp.viz.tables import metric_label
 
-# The best of many layers or heads often clears one 95% interval by luck. So a level counts as
-# cleared only by twice the interval's margin, and only with an image in every jackknife group.
-_MARGINS = 2
-_MIN_IMAGES = 10
 _FEW_SLOTS = 0.05  # of the grid
-_MIN_POSITIONAL_SCORE = 0.05  # below this, a score is too small to matter however sure it is
+_OUTLIERS_MATTER = 2  # the factor by which they must change a value to be mentioned
+_MIN_SHARE = 0.1  # of the variance, likewise
+
+# The value without outliers leads, since a few tokens can make up nearly all of the plain one.
+VARIANCES = ("pos_variance" + NO_OUTLIERS, "pos_variance")
+RANKS = ("effective_rank" + NO_OUTLIERS, "effective_rank")
 
 _PHRASES = {"intact": "intact", "permuted": "with patches permuted", "no PE": "with the PE removed"}
 
@@ -34,25 +45,39 @@ def peak(table: pd.DataFrame, metric: str, condition: str) -> Any:
     return None if rows.empty else rows.iloc[int(rows["value"].argmax())]
 
 
+def clear_heads(table: pd.DataFrame) -> list[Any]:
+    """The rows of the heads that count as positional, from the highest score down."""
+    ranked = rows_of(table, "positional_score", "permuted").sort_values("value", ascending=False)
+    return [row for row in ranked.itertuples() if clears(row, MIN_POSITIONAL_SCORE)]
+
+
 def findings(result: Result) -> list[str]:
     """A few statements about the result of a report."""
-    topics = [topic(result.table) for topic in (_accuracy, _geometry, _reliability, _probes)]
-    topics += [_variance(result), _heads(result.table)]
+    table = result.table
+    topics = [_accuracy(result), _geometry(result), _reliability(table), _probes(table)]
+    topics += [_variance(result), _rank(table), _heads(table), iter(grouping_caution(result))]
     return [text for sentences in topics if (text := " ".join(sentences))]
 
 
 def headline_table(table: pd.DataFrame) -> pd.DataFrame:
-    """A column of text for each condition: each metric at the layer where it is highest."""
+    """A column of text for each condition: each metric at the layer where it is most extreme."""
+    highest = ["accuracy", "ssdc", "probe_r2", "probe_accuracy", *VARIANCES]
     lines = []
-    for metric in ("accuracy", "ssdc", "probe_r2", "probe_accuracy", "pos_variance"):
-        peaks = {name: peak(table, metric, name) for name in table["condition"].unique()}
-        if found := [row for row in peaks.values() if row is not None]:
-            label = metric_label(metric) + ("" if pd.isna(found[0].layer) else ", highest")
-            cells = {name: _cell(row) for name, row in peaks.items()}
+    for metric in (*highest, *RANKS):
+        word, choose = ("highest", peak) if metric in highest else ("lowest", _trough)
+        chosen = {name: choose(table, metric, name) for name in table["condition"].unique()}
+        if found := [row for row in chosen.values() if row is not None]:
+            label = metric_label(metric) + ("" if pd.isna(found[0].layer) else f", {word}")
+            cells = {name: _cell(row) for name, row in chosen.items()}
             levels = {cell_text(row.chance) for row in found}
             chance = levels.pop() if len(levels) == 1 else f"up to {max(levels)}"
             lines.append({"": label, **cells, "chance": chance})
     return pd.DataFrame(lines)
+
+
+def _trough(table: pd.DataFrame, metric: str, condition: str) -> Any:
+    rows = rows_of(table, metric, condition)
+    return None if rows.empty else rows.iloc[int(rows["value"].argmin())]
 
 
 def _cell(row: Any) -> str:
@@ -61,27 +86,13 @@ def _cell(row: Any) -> str:
     return cell_text(row.value) + ("" if pd.isna(row.layer) else f" (layer {row.layer})")
 
 
-def _clears(row: Any, level: float) -> bool:
-    cautious = row.value - _MARGINS * (row.value - row.low)
-    return bool(row.n_images >= _MIN_IMAGES and cautious > level)
-
-
-def _estimate(row: Any, style: str) -> str:
-    value, low, high = (f"{number:z{style}}" for number in (row.value, row.low, row.high))
-    return value if low == high or pd.isna(row.low) else f"{value} ({low} to {high})"
-
-
-def _listed(parts: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
-
-
 def _layers(layers: Sequence[int]) -> str:
     """Such as "layers 0 to 3 and 7"."""
     parts = []
     for _, pairs in groupby(enumerate(layers), lambda pair: pair[1] - pair[0]):
         run = [str(layer) for _, layer in pairs]
         parts += [f"{run[0]} to {run[-1]}"] if len(run) > 2 else run
-    return f"layer{'s' * (len(layers) > 1)} {_listed(parts)}"
+    return f"layer{'s' * (len(layers) > 1)} {listed(parts)}"
 
 
 def _peaks(table: pd.DataFrame, metric: str) -> dict[str, Any]:
@@ -94,31 +105,49 @@ def _reliable_layers(table: pd.DataFrame, condition: str) -> set[int]:
     return set(reliability.loc[reliability["value"] >= MIN_RELIABILITY, "layer"])
 
 
-def _accuracy(table: pd.DataFrame) -> Iterator[str]:
-    if rows := _peaks(table, "accuracy"):
-        parts = [f"{_estimate(row, '.1%')} {_PHRASES[name]}" for name, row in rows.items()]
-        yield f"Top-1 accuracy is {_listed(parts)}. Chance is {rows['intact'].chance:.1%}."
+def _changes(result: Result, intact: Any, style: str) -> list[str]:
+    """The paired difference from a row of the intact run, under each other condition."""
+    others = [name for name in result.table["condition"].unique() if name != "intact"]
+    parts = []
+    for name in others if result.replicates is not None else ():
+        for row in result.compare(name, "intact").dropna(subset="value").itertuples():
+            if row.metric == intact.metric and (pd.isna(row.layer) or row.layer == intact.layer):
+                parts.append(f"{gap_with_interval(row, style, '+')} {_PHRASES[name]}")
+    return parts
 
 
-def _geometry(table: pd.DataFrame) -> Iterator[str]:
+def _accuracy(result: Result) -> Iterator[str]:
+    if rows := _peaks(result.table, "accuracy"):
+        parts = [f"{with_interval(row, '.1%')} {_PHRASES[name]}" for name, row in rows.items()]
+        yield f"Top-1 accuracy is {listed(parts)}. Chance is {rows['intact'].chance:.1%}."
+        if changes := _changes(result, rows["intact"], ".1%"):
+            yield f"On the same images, it changes by {listed(changes)}."
+
+
+def _geometry(result: Result) -> Iterator[str]:
+    table = result.table
     rows = _peaks(table, "ssdc")
     if not rows:
         yield "SSDC is undefined: the patches' cosines, or their distances, are all equal."
         return
     parts = [
-        f"{_estimate(row, '.2f')} in layer {row.layer} {_PHRASES[name]}"
+        f"{with_interval(row, '.2f')} in layer {row.layer} {_PHRASES[name]}"
         for name, row in rows.items()
     ]
-    yield f"SSDC, which is high when nearby patches are alike, peaks at {_listed(parts)}."
+    yield "SSDC, the spatial similarity distance correlation, is high when nearby patches are alike."
+    yield f"It peaks at {listed(parts)}."
+    if "intact" in rows and (changes := _changes(result, rows["intact"], ".2f")):
+        layer = rows["intact"].layer
+        yield f"In layer {layer}, on the same images, it changes by {listed(changes)}."
     reliable = _reliable_layers(table, "permuted")
     permuted = rows_of(table, "ssdc", "permuted").itertuples()
-    layers: list[Any] = [row.layer for row in permuted if row.layer in reliable and _clears(row, 0)]
+    layers: list[Any] = [row.layer for row in permuted if row.layer in reliable and clears(row, 0)]
     if layers:
         yield (
             f"Nearby slots stay alike under permutation in {_layers(layers)}, so there the model "
             "supplies spatial structure that does not come from the image."
         )
-    elif table["n_images"].max() < _MIN_IMAGES:
+    elif table["n_images"].max() < MIN_IMAGES:
         yield "There are too few images to say whether nearby slots stay alike when permuted."
     else:
         yield "No layer shows reliably that nearby slots stay alike under permutation."
@@ -144,37 +173,67 @@ def _probes(table: pd.DataFrame) -> Iterator[str]:
         return
     yield (
         f"With patches permuted, a linear probe does best in layer {best.layer}, where it names "
-        f"the slot of {_estimate(best, '.1%')} of held-out tokens. Chance is {best.chance:.1%}, "
-        f"and a probe of shuffled labels gets {best.control:.1%}."
+        f"the slot of {with_interval(best, '.1%')} of held-out tokens. "
+        f"Chance is {best.chance:.1%}, and a probe of shuffled labels gets {best.control:.1%}."
     )
     rows: list[Any] = list(rows_of(table, "probe_accuracy", "permuted").itertuples())
-    if best.n_images < _MIN_IMAGES:
+    if best.n_images < MIN_IMAGES:
         yield f"It was scored on too few images ({best.n_images}) to tell that from chance."
     elif pd.isna(best.low):
         yield "It was scored on images that all belong together, so it has no interval."
-    elif layers := [row.layer for row in rows if _clears(row, max(row.chance, row.control))]:
+    elif layers := [row.layer for row in rows if clears(row, max(row.chance, row.control))]:
         yield f"It is clearly above both in {_layers(layers)}."
     else:
         yield "It is clearly above both in no layer."
 
 
+def _intact_by_layer(table: pd.DataFrame, metric: str) -> pd.Series:
+    return rows_of(table, metric, "intact").set_index("layer")["value"]
+
+
 def _variance(result: Result) -> Iterator[str]:
-    peaks = _peaks(result.table, "pos_variance")
+    peaks = _peaks(result.table, VARIANCES[0])
     if rows := {name: row for name, row in peaks.items() if pd.notna(row.chance)}:
         parts = [
             f"{row.value:.1%} in layer {row.layer} {_PHRASES[name]} (chance {row.chance:.1%})"
             for name, row in rows.items()
         ]
-        yield f"The share of the stream's variance that is positional peaks at {_listed(parts)}."
+        yield (
+            "Without outlier tokens, the share of the stream's variance that is positional peaks "
+            f"at {listed(parts)}."
+        )
     if "intact" in rows:
-        layer = int(rows["intact"].layer)
+        typical, plain = (_intact_by_layer(result.table, metric) for metric in VARIANCES)
+        layer = int(plain.idxmax())
+        inflated = plain.sub(typical)[plain.gt(_OUTLIERS_MATTER * typical.reindex(plain.index))]
+        if inflated.max() > _MIN_SHARE:
+            layer = int(inflated.idxmax())
+            yield (
+                f"Outliers take it from {typical[layer]:.1%} to {plain[layer]:.1%} in layer "
+                f"{layer} intact."
+            )
         power = np.square(result.array("pos_component", "intact", layer), dtype=float).sum(-1)
         n_slots = 1 + int((np.sort(power.ravel())[::-1].cumsum() < 0.75 * power.sum()).sum())
         if power.any() and n_slots <= _FEW_SLOTS * power.size:
             yield (
-                f"In layer {layer} intact, three quarters of it lies in {n_slots} of the "
-                f"{power.size} slots: it marks those few, more than it maps the grid."
+                f"With all tokens counted, three quarters of it in layer {layer} intact lies in "
+                f"{n_slots} of the {power.size} slots: it marks those few, more than it maps "
+                "the grid."
             )
+
+
+def _rank(table: pd.DataFrame) -> Iterator[str]:
+    if (lowest := _trough(table, RANKS[0], "intact")) is None:
+        return
+    typical, plain = (_intact_by_layer(table, metric) for metric in RANKS)
+    yield (
+        "Without outlier tokens, the effective rank of an image's patches, intact, is "
+        f"{typical.max():.1f} at its highest (layer {typical.idxmax()}) and {lowest.value:.1f} at "
+        f"its lowest (layer {lowest.layer})."
+    )
+    if (factors := typical / plain).max() > _OUTLIERS_MATTER:
+        layer = int(factors.idxmax())
+        yield f"Outliers take it from {typical[layer]:.1f} to {plain[layer]:.1f} in layer {layer}."
 
 
 def _heads(table: pd.DataFrame) -> Iterator[str]:
@@ -182,20 +241,20 @@ def _heads(table: pd.DataFrame) -> Iterator[str]:
     if scores.empty:
         return
     ranked: list[Any] = list(scores.sort_values("value", ascending=False).itertuples())
-    if clear := [row for row in ranked if _clears(row, _MIN_POSITIONAL_SCORE)]:
+    if clear := clear_heads(table):
         parts = [f"head {row.head} of layer {row.layer} ({row.value:.2f})" for row in clear[:3]]
         yield (
-            f"The positional score is clearly above {_MIN_POSITIONAL_SCORE} in {len(clear)} of "
-            f"{len(ranked)} heads, led by {_listed(parts)}."
+            f"The positional score is clearly above {MIN_POSITIONAL_SCORE} in {len(clear)} of "
+            f"{len(ranked)} heads, led by {listed(parts)}."
         )
-    elif ranked[0].n_images < _MIN_IMAGES:
+    elif ranked[0].n_images < MIN_IMAGES:
         yield (
             f"Head {ranked[0].head} of layer {ranked[0].layer} has the highest positional score "
             f"({ranked[0].value:z.2f}), on too few images to be sure of it."
         )
     else:
         yield (
-            f"No head's positional score is clearly above {_MIN_POSITIONAL_SCORE}. "
-            f"The highest is {_estimate(ranked[0], '.2f')}."
+            f"No head's positional score is clearly above {MIN_POSITIONAL_SCORE}. "
+            f"The highest is {with_interval(ranked[0], '.2f')}."
         )
     yield "A score near 1 means that a head reads the same slots whatever they hold."

@@ -20,6 +20,8 @@ from vitpe_interp.viz.style import (
     tidy,
 )
 from vitpe_interp.viz.tables import (
+    DEPTH,
+    compares_models,
     has,
     metric_label,
     name_of,
@@ -40,7 +42,8 @@ def curves(
     table: Any,
     metric: str,
     *,
-    by: str = "condition",
+    by: str | None = None,
+    condition: str | None = None,
     site: str | None = None,
     variant: str | None = None,
     ax: Axes | None = None,
@@ -48,30 +51,40 @@ def curves(
     """A metric across depth: a line for each condition, with its 95% band and chance level.
 
     A metric of heads is drawn as the mean of each layer's heads, with no band, unless `by` is
-    `"head"`. A missing value leaves a gap.
+    `"head"`. A missing value leaves a gap. A result of several models is drawn by relative depth:
+    the share of each model's blocks that have run, or begun.
 
     Args:
         table: A `Result`, or a table with its columns.
         metric: A value of the `metric` column, such as `"ssdc"`.
-        by: The column whose values get a line each.
+        by: The column whose values get a line each. By default `"condition"`, or `"model"` for a
+            result of several.
+        condition: Draw this one alone. Needed if the lines are models and there are several.
         site: Needed only if the metric was measured at several.
         variant: Likewise.
         ax: Where to draw. By default, a new figure.
+
+    Returns:
+        The axes.
 
     Example:
         ```python
         vi.plot.curves(result, "ssdc").figure.savefig("ssdc.pdf")
         ```
     """
-    table = table_of(table)
-    look, rows = line_styles(names_in(table, by)), _rows(table, metric, by, site, variant)
+    table, by = table_of(table), by or _lines_of(table)
+    look, rows = (
+        line_styles(names_in(table, by)),
+        _rows(table, metric, by, condition, site, variant),
+    )
     if not has(rows, "layer"):
         raise ValueError(f"{metric!r} has no layers. Draw it with intervals().")
     rows, label = rows[rows["layer"].notna()], metric_label(metric)
+    across = DEPTH if DEPTH in rows else "layer"
     averages_heads = by != "head" and has(rows, "head")
     if averages_heads and rows["head"].notna().all():
         require_one_row_each(rows, [by, "layer", "head"])
-        numbers = [column for column in ("value", "chance") if column in rows]
+        numbers = [column for column in ("value", "chance", DEPTH) if column in rows]
         groups = rows.groupby([by, "layer"], sort=False, dropna=False)[numbers]
         rows = groups.agg(pd.Series.mean, skipna=False).reset_index()
         label += "\n(mean of heads)"
@@ -82,7 +95,7 @@ def curves(
     ax = one_axes(ax)
     entries: dict[str, Artist] = {}
     for name, line in rows.sort_values("layer").groupby(by, dropna=False):
-        name, layers = name_of(by, name), _numbers(line, "layer")
+        name, layers = name_of(by, name), _numbers(line, across)
         style: dict[str, Any] = {**look[name]._asdict(), "markersize": 4, "linewidth": 1.5}
         (entries[name],) = ax.plot(layers, _numbers(line, "value"), label=name, **style)
         low, high = _numbers(line, "low"), _numbers(line, "high")
@@ -92,11 +105,14 @@ def curves(
             ax.fill_between(layers, low, high, color=look[name].color, alpha=0.18, linewidth=0)
     entries = {name: entries[name] for name in names_in(rows, by)}
     if has(rows, "chance"):
-        _draw_chance(ax, rows, by, look)
+        _draw_chance(ax, rows, by, across, look)
         entries["chance level" if "chance" in entries else "chance"] = Line2D([], [], **_CHANCE)
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    if across == "layer":
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    else:
+        ax.set_xlim(-0.04, 1.04)
     sites = rows["site"].dropna().unique() if "site" in rows else []
-    tidy(ax, f"Layer ({sites[0]})" if len(sites) == 1 else "Layer", label)
+    tidy(ax, metric_label(across) + (f" ({sites[0]})" if len(sites) == 1 else ""), label)
     _say_if_empty(ax, rows)
     add_legend(ax, entries)
     return ax
@@ -106,7 +122,8 @@ def intervals(
     table: Any,
     metric: str,
     *,
-    by: str = "condition",
+    by: str | None = None,
+    condition: str | None = None,
     layer: int | None = None,
     site: str | None = None,
     variant: str | None = None,
@@ -116,8 +133,11 @@ def intervals(
 
     The arguments are those of `curves`. `layer` picks one layer of a metric that has several.
     """
-    table = table_of(table)
-    look, rows = line_styles(names_in(table, by)), _rows(table, metric, by, site, variant)
+    table, by = table_of(table), by or _lines_of(table)
+    look, rows = (
+        line_styles(names_in(table, by)),
+        _rows(table, metric, by, condition, site, variant),
+    )
     rows = select(rows, metric, layer=layer) if by != "layer" else rows
     require_one_row_each(rows, [by])
     names = names_in(rows, by)
@@ -141,10 +161,21 @@ def intervals(
     return ax
 
 
+def _lines_of(source: Any) -> str:
+    return "model" if compares_models(source) else "condition"
+
+
 def _rows(
-    table: pd.DataFrame, metric: str, by: str, site: str | None, variant: str | None
+    table: pd.DataFrame,
+    metric: str,
+    by: str,
+    condition: str | None,
+    site: str | None,
+    variant: str | None,
 ) -> pd.DataFrame:
     wanted = {"site": site, "variant": variant}
+    if condition is not None:
+        table = select(table, metric, condition=condition)
     return select(table, metric, **{k: v for k, v in wanted.items() if k != by or v is not None})
 
 
@@ -154,7 +185,9 @@ def _numbers(rows: pd.DataFrame, column: str) -> np.ndarray:
     return rows[column].to_numpy(dtype=float, na_value=np.nan)
 
 
-def _draw_chance(ax: Axes, rows: pd.DataFrame, by: str, look: dict[str, LineStyle]) -> None:
+def _draw_chance(
+    ax: Axes, rows: pd.DataFrame, by: str, across: str, look: dict[str, LineStyle]
+) -> None:
     """One grey line where the conditions share their chance level, and else one in each colour."""
     levels = np.unique(_numbers(rows, "chance"))
     if len(levels) == 1:
@@ -162,7 +195,7 @@ def _draw_chance(ax: Axes, rows: pd.DataFrame, by: str, look: dict[str, LineStyl
         return
     for name, line in rows.sort_values("layer").groupby(by, dropna=False):
         style = {**_CHANCE, "color": look[name_of(by, name)].color}
-        ax.plot(_numbers(line, "layer"), _numbers(line, "chance"), label="chance", **style)
+        ax.plot(_numbers(line, across), _numbers(line, "chance"), label="chance", **style)
 
 
 def _say_if_empty(ax: Axes, rows: pd.DataFrame) -> None:

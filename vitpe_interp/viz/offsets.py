@@ -125,9 +125,14 @@ def _by_offset(pairs: _Pairs, grid: tuple[int, int]) -> np.ndarray:
     return np.reshape(sums / np.bincount(index), (-1, *shape))
 
 
+def measured_heads(maps: np.ndarray) -> list[int]:
+    """The heads that have a map. Those that a metric's `heads` left out are NaN."""
+    return [head for head, kernel in enumerate(maps) if not np.isnan(kernel).all()]
+
+
 def _kernels(values: np.ndarray, layer: int | None, label: str, ax: Any) -> Figure:
     prefix = "Head" if layer is None else f"Layer {layer}, head"
-    heads = [head for head, kernel in enumerate(values) if not np.isnan(kernel).all()]
+    heads = measured_heads(values)
     return small_maps(
         values[heads],
         [f"{prefix} {head}" for head in heads],

@@ -14,11 +14,12 @@ from vitpe_interp.viz.curves import curves, intervals
 from vitpe_interp.viz.embedding import positional_spectrum
 from vitpe_interp.viz.heatmaps import small_maps_shape
 from vitpe_interp.viz.labelled import head_grid
-from vitpe_interp.viz.offsets import attention_by_offset
+from vitpe_interp.viz.offsets import attention_by_offset, measured_heads
+from vitpe_interp.viz.page import cell_text
 from vitpe_interp.viz.probes import probe_map, probe_predictions
 from vitpe_interp.viz.similarity import N_LAYERS_SHOWN, similarity_matrices
 from vitpe_interp.viz.style import AS_TEXT, PANEL, new_figure, set_title
-from vitpe_interp.viz.tables import has
+from vitpe_interp.viz.tables import compares_models, has, table_of
 
 _COLUMNS = 3
 _N_LAYERS_LISTED = 4
@@ -42,8 +43,15 @@ class _ArrayFigure(NamedTuple):
 
 
 def overview(result: Any) -> Figure:
-    """A panel for each metric of a `Result`, then its arrays, most of them at the middle layer."""
-    panels, blocks = [*_table_panels(result.table), *_array_panels(result)], list(_blocks(result))
+    """A panel for each metric of a `Result`, then its arrays, most of them at the middle layer.
+
+    Several models get a line each, by relative depth. Their arrays and single heads are not drawn.
+    """
+    if compares_models(result):
+        panels, blocks = list(_model_panels(table_of(result))), []
+    else:
+        panels = [*_table_panels(result.table), *_array_panels(result)]
+        blocks = list(_blocks(result))
     if not (panels or blocks):
         raise ValueError("The result holds nothing that can be drawn.")
     columns = _COLUMNS if blocks else min(_COLUMNS, len(panels))
@@ -71,7 +79,7 @@ def _groups(table: pd.DataFrame) -> Iterator[tuple[str, dict[str, Any], pd.DataF
 
 def _table_panels(table: pd.DataFrame) -> Iterator[_Panel]:
     for metric, where, rows in _groups(table):
-        title = where["variant"] or ""
+        title = _title(where, rows)
         if not has(rows, "head"):
             draw = curves if has(rows, "layer") else intervals
             # The whole table goes in, so that each condition keeps its look in every panel.
@@ -80,6 +88,21 @@ def _table_panels(table: pd.DataFrame) -> Iterator[_Panel]:
         yield _Panel(partial(curves, table, metric, **where), title)
         for condition in rows.loc[rows["value"].notna(), "condition"].unique():
             yield _Panel(partial(head_grid, rows, metric, condition), title)
+
+
+def _model_panels(table: pd.DataFrame) -> Iterator[_Panel]:
+    for metric, where, rows in _groups(table):
+        draw = curves if has(rows, "layer") else intervals
+        for condition in rows.loc[rows["value"].notna(), "condition"].unique():
+            panel = partial(draw, table, metric, by="model", condition=condition, **where)
+            yield _Panel(panel, ", ".join(filter(None, [condition, _title(where, rows)])))
+
+
+def _title(where: dict[str, Any], rows: pd.DataFrame) -> str:
+    """The variant; and the site, unless an axis of layers names it."""
+    return ", ".join(
+        filter(None, [None if has(rows, "layer") else where["site"], where["variant"]])
+    )
 
 
 def _layers_by_source(
@@ -109,28 +132,44 @@ def _blocks(result: Any) -> Iterator[_ArrayFigure]:
         yield _ArrayFigure(draw, ", ".join(filter(None, ["Similarity", site, variant])), shape)
     for (condition, _, variant), layers in _layers_by_source(result, "attention_by_offset").items():
         layer = layers[len(layers) // 2]
-        n_heads = len(result.array("attention_by_offset", condition, layer, variant=variant))
+        maps = result.array("attention_by_offset", condition, layer, variant=variant)
+        n_heads = len(measured_heads(maps))
         draw = partial(attention_by_offset, result, condition, layer, variant=variant)
         title = ", ".join(filter(None, ["Attention by offset", condition, variant]))
         yield _ArrayFigure(draw, title, small_maps_shape(n_heads))
 
 
 def summary(table: pd.DataFrame) -> pd.DataFrame:
-    """One row for each metric and condition, with its values at a few evenly spaced layers.
+    """One row for each metric, condition and model, with its values at a few evenly spaced layers.
 
-    Heads are averaged. A metric that has no layers goes under `value`.
+    Heads are averaged. A metric that has no layers goes under `value`. Models differ in depth, so
+    where there are several, each shows the first, the middle and the last layer that it has.
     """
     measured = (sorted(rows["layer"].dropna().unique()) for _, _, rows in _groups(table))
     layers = sorted({layer for own in measured for layer in spread(own, _N_LAYERS_LISTED)})
+    keys = [key for key in ("condition", "model") if key in table]
     lines = []
     for metric, where, rows in _groups(table):
-        for condition, own in rows.groupby("condition", sort=False):
-            values = {f"layer {i}": own.loc[own["layer"].isin([i]), "value"] for i in layers}
-            values["value"] = own.loc[own["layer"].isna(), "value"]
-            means = {name: cells.mean(skipna=False) for name, cells in values.items()}
+        for names, own in rows.groupby(keys, sort=False):
+            cells = (
+                _by_depth(own) if "model" in keys else {f"layer {i}": _mean(own, i) for i in layers}
+            )
+            cells["value"] = own.loc[own["layer"].isna(), "value"].mean(skipna=False)
             chance = own["chance"].iloc[0] if own["chance"].nunique() == 1 else np.nan
             name = f"{metric} (mean of heads)" if has(own, "head") else metric
-            lines.append(
-                {"metric": name, **where, "condition": condition, **means, "chance": chance}
-            )
+            which = dict(zip(keys, names, strict=True))
+            lines.append({"metric": name, **where, **which, **cells, "chance": chance})
     return pd.DataFrame(lines).dropna(axis=1, how="all")
+
+
+def _mean(rows: pd.DataFrame, layer: int) -> float:
+    return float(rows.loc[rows["layer"].isin([layer]), "value"].mean(skipna=False))
+
+
+def _by_depth(rows: pd.DataFrame) -> dict[str, Any]:
+    layers = sorted(rows["layer"].dropna().unique())
+    places = {"first": 0, "middle": len(layers) // 2, "last": -1}
+    return {
+        name: f"{cell_text(_mean(rows, layers[i]))} (layer {layers[i]})" if layers else None
+        for name, i in places.items()
+    }

@@ -62,7 +62,7 @@ def similarity_matrices(
         image = panel.imshow(matrix.reshape(n_patches, n_patches), **scale)
         panel.set(xticks=[0, n_patches - 1], yticks=[0, n_patches - 1])
         panel.tick_params(labelsize="x-small", length=2)
-        if row == 0:
+        if row == 0 and layers[column] is not None:  # a site outside the blocks has no layer
             set_title(panel, layer=layers[column] % result.about["n_layers"])
         if row == len(conditions) - 1:
             panel.set_xlabel("Patch", labelpad=-6)

@@ -7,6 +7,8 @@ import pandas as pd
 
 from vitpe_interp.errors import require_choice
 
+DEPTH = "relative_depth"  # the column that `table_of` adds for several models
+
 _LABELS = {
     "ssdc": "SSDC",
     "ssdc_reliability": "SSDC reliability",
@@ -21,6 +23,9 @@ _LABELS = {
     "pos_variance": "Positional share of variance",
     "ctx_variance": "Context share of variance",
     "rest_variance": "Remaining share of variance",
+    "pos_variance_no_outliers": "Positional share without outliers",
+    "effective_rank_no_outliers": "Effective rank without outliers",
+    "entropy_rank_no_outliers": "Entropy rank without outliers",
     "pos_rank": "Rank of positional component",
 }
 
@@ -31,11 +36,23 @@ def metric_label(metric: str) -> str:
 
 
 def table_of(source: Any) -> pd.DataFrame:
-    """`source` if it is a table, or the table of a result."""
+    """`source` if it is a table, or a result's, which gains `DEPTH` if it has several models."""
     table = source if isinstance(source, pd.DataFrame) else getattr(source, "table", None)
     if not isinstance(table, pd.DataFrame):
         raise TypeError(f"Expected a Result or its table, got {type(source).__name__}.")
-    return table
+    if not compares_models(source):
+        return table
+    n_layers = table["model"].map(
+        {name: own["n_layers"] for name, own in source.about["models"].items()}
+    )
+    # A point inside a block counts that block, as where `Result.compare` pairs two models.
+    inside = ~table["site"].str.endswith("resid_pre", na=False)
+    return table.assign(**{DEPTH: ((table["layer"] + inside) / n_layers).astype(float)})
+
+
+def compares_models(source: Any) -> bool:
+    """Whether `source` is a result of several models."""
+    return not isinstance(source, pd.DataFrame) and bool(getattr(source, "models", None))
 
 
 def name_of(column: str, cell: Any) -> str:
@@ -74,7 +91,7 @@ def select(table: pd.DataFrame, metric: str, **wanted: object) -> pd.DataFrame:
 def require_one_row_each(rows: pd.DataFrame, keys: Sequence[str]) -> None:
     """Raise if rows would be drawn on top of each other."""
     if rows.duplicated(list(keys)).any():
-        numbers = ("value", "low", "high", "chance", "control", "n_images")
+        numbers = ("value", "low", "high", "chance", "control", "n_images", DEPTH)
         others = [column for column in rows if column not in (*keys, *numbers)]
         varying = [str(column) for column in others if rows[column].nunique(dropna=False) > 1]
         raise ValueError(
