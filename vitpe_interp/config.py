@@ -128,6 +128,7 @@ class HookedViTConfig:
         preprocessing: By default, cover `image_size`, crop the centre and scale to [-1, 1].
         why_no_preprocessing: Set where a checkpoint's preprocessing is not known, which is then
             refused and not guessed. Setting `preprocessing` clears it.
+        cosine_head: Whether the head reads its features scaled to unit length, as CLIP's does.
         class_names: The name of each logit.
         problem_type: What the head was trained for, in transformers' words. Only the default
             has logits for a softmax.
@@ -172,6 +173,7 @@ class HookedViTConfig:
 
     preprocessing: Preprocessing | None = field(default=None, repr=False)
     why_no_preprocessing: str | None = field(default=None, repr=False, metadata=_ADDED_LATER)
+    cosine_head: bool = field(default=False, repr=False, metadata=_ADDED_LATER)
     class_names: Sequence[str] | None = field(default=None, repr=False)
     problem_type: ProblemType = field(
         default="single_label_classification", repr=False, metadata=_ADDED_LATER

@@ -1,7 +1,7 @@
 """`HookedViT`: the ways of loading, running and hooking a Vision Transformer."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal, Self, Unpack
@@ -23,8 +23,9 @@ from vitpe_interp.hooks.scopes import Scope, pairs
 from vitpe_interp.model.call import Call, CallOptions, HookList, resolve
 from vitpe_interp.model.hookable import Hookable
 from vitpe_interp.model.inputs import start_run
-from vitpe_interp.model.linear import Linear
-from vitpe_interp.model.network import Network, Pixels
+from vitpe_interp.model.linear import CosineHead, Linear
+from vitpe_interp.model.network import Pixels
+from vitpe_interp.model.rebuilding import require_as_configured
 from vitpe_interp.storage import StrPath
 
 
@@ -143,21 +144,56 @@ class HookedViT(Hookable):
                 f"run without {in_force}. Save outside the `with` block, and after "
                 "reset_hooks(including_permanent=True)."
             )
-        self.require_as_configured("save_pretrained keeps")
+        require_as_configured(self, "save_pretrained keeps")
         write_checkpoint(folder, self.cfg, self.state_dict())
 
-    def require_as_configured(self, doing: str, but: Collection[str] = ()) -> None:
-        """Raise unless `cfg` would rebuild every module, `but` for those with these names."""
-        with torch.device("meta"):
-            built = dict(Network(replace(self.cfg, pos_encoding="none")).named_modules())
-        own = {path: m for path, m in self.named_modules() if not path.startswith("position.")}
-        skipped = {"", "position", "position.schemes", *but}
-        for path in sorted((built.keys() | own.keys()) - skipped):
-            if _outline(own.get(path)) != _outline(built.get(path)):
-                raise ValueError(
-                    f"{doing} a config and weights, and model.{path} is not what the config "
-                    "builds, or has a PyTorch hook. Work with model.state_dict() instead."
-                )
+    def with_classes(
+        self,
+        classes: Sequence[str] | None = None,
+        *,
+        templates: str | Sequence[str] = "a photo of a {}.",
+        text_model: Any = None,
+        tokenizer: Any = None,
+    ) -> Self:
+        """A copy of a CLIP or SigLIP image tower whose logits are its text tower's, zero-shot.
+
+        Args:
+            classes: Their names, in words. By default, ImageNet's 1,000.
+            templates: Prompts with `{}` where the name goes. A class gets the mean of its prompts.
+            text_model: The whole model in transformers, or its name. By default, the checkpoint
+                that `from_pretrained` read.
+            tokenizer: By default, that of `text_model`'s checkpoint.
+
+        Returns:
+            A model that gives (batch, class). It is saved and loaded without the text tower.
+
+        Example:
+            ```python
+            siglip = vi.HookedViT.from_pretrained("google/siglip-base-patch16-224")
+            vi.measure(siglip.with_classes(["cat", "dog"]), "pets/", vi.Accuracy())
+            ```
+        """
+        from vitpe_interp.checkpoints.text_towers import checked_prompts, load_text_tower, text_head
+
+        classes, templates = checked_prompts(classes, templates)
+        tower = load_text_tower(text_model, tokenizer, self.cfg.provenance)
+        names, weight, bias, problem_type = text_head(classes, templates, *tower)
+        if (width := self.cfg.d_projection or self.pool.width) != weight.shape[1]:
+            raise ValueError(f"The embeddings of text have width {weight.shape[1]}, not {width}.")
+        model = copy.deepcopy(self)
+        with torch.device("meta"):  # so that no weight is drawn
+            model.head = CosineHead(width, len(names))
+        model.head.load_state_dict({"weight": weight, "bias": bias}, assign=True)
+        model.head.to(self.device, self.dtype)
+        model.cfg = replace(
+            self.cfg,
+            n_classes=len(names),
+            class_names=names,
+            cosine_head=True,
+            problem_type=problem_type,
+            provenance={**self.cfg.provenance, "templates": templates},
+        )
+        return model
 
     def accelerated(self) -> Self:
         """A copy on the fast path: the blocks' matrices in half precision.
@@ -358,15 +394,6 @@ class HookedViT(Hookable):
             f"{cfg.n_heads} heads, width {cfg.d_model}, {cfg.grid[0]}×{cfg.grid[1]} grid, "
             f"{output}, {millions:.3g}M parameters)"
         )
-
-
-def _outline(module: nn.Module | None) -> object:
-    """What a module computes, but for the values of its weights."""
-    if module is None:
-        return None
-    shapes = {name: weight.shape for name, weight in module.named_parameters(recurse=False)}
-    has_code = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return Linear if type(module) is nn.Linear else type(module), shapes, bool(has_code)
 
 
 def _call(model: Hookable, x: Any, options: CallOptions, dropout: float) -> Tensor:

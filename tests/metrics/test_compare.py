@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -137,7 +138,7 @@ def test_a_stored_result_compares_as_before(tmp_path):
     pd.testing.assert_frame_equal(loaded.per_image, result.per_image)
     pd.testing.assert_frame_equal(loaded.compare("permuted", "intact"), expected)
     assert loaded.of_model("b").probe("intact", 0).task.grid == (2, 2)
-    loaded.table.sort_values("value", inplace=True, ignore_index=True)
+    loaded = replace(loaded, table=loaded.table.sort_values("value", ignore_index=True))
     assert sorted(loaded.compare("permuted", "intact").low.dropna()) == sorted(
         expected.low.dropna()
     )

@@ -12,7 +12,7 @@ from vitpe_interp.cache.recorder import PosSlice
 from vitpe_interp.cache.stacks import Stacks, sliced, sums_to
 from vitpe_interp.errors import NotApplicableError, require_choice
 from vitpe_interp.memory import require_memory
-from vitpe_interp.model.linear import Linear
+from vitpe_interp.model.linear import CosineHead, Linear
 from vitpe_interp.model.pooling import Pool
 from vitpe_interp.precision import widened
 
@@ -62,6 +62,8 @@ class ActivationCache(Stacks):
         if incorrect_tokens is not None:
             others = self._classes(incorrect_tokens)
             weight, bias = weight - head.weight[others], bias - head.bias[others]
+        if isinstance(head, CosineHead):
+            weight = weight / self._embedding_length()
         if (projection := self.model.projection) is not None:
             bias = bias + weight @ widened(projection.bias)
             weight = weight @ widened(projection.weight)
@@ -164,9 +166,22 @@ class ActivationCache(Stacks):
             )
         return shares
 
+    def _embedding_length(self) -> Float[Tensor, "*batch 1"]:
+        """What a `CosineHead` divides by. Like a norm's scale, it is frozen at this run's."""
+        if self.tokens is not None:
+            raise ValueError("This head's scale needs every token. Cache them without pos_slice.")
+        stream = self.batched(("resid_post", -1)).to(self.model.device)
+        length: Tensor = widened(self.model.embedding(stream)).norm(dim=-1, keepdim=True)
+        return length if self.has_batch_dim else length[0]
+
     def _require_linear_readout(self) -> None:
         for name, kind in (("pool", Pool), ("projection", Linear), ("head", Linear)):
-            if type(part := getattr(self.model, name)) not in (kind, nn.Linear, NoneType):
+            if type(part := getattr(self.model, name)) not in (
+                kind,
+                nn.Linear,
+                CosineHead,
+                NoneType,
+            ):
                 raise NotApplicableError(
                     f"Attribution needs a readout that is known to be linear, and model.{name} is "
                     f"a {type(part).__name__}. logit_lens and patching_sweep take any readout."

@@ -80,7 +80,7 @@ def read_module(module: nn.Module, preprocessing: object = None) -> tuple[Hooked
             cfg = cfg.with_preprocessing(given)
         elif source and name not in timm_families.CLASSES:
             cfg = _with_processor_at(source, cfg, FAMILIES[_model_type(model)].processor)
-    return replace(cfg, provenance={"source": source or name}), weights
+    return replace(cfg, provenance={"source": source or name, "live": True}), weights
 
 
 def float_dtype(dtype: torch.dtype | str | None, weights: Weights) -> torch.dtype | None:

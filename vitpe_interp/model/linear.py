@@ -5,8 +5,10 @@ from contextvars import ContextVar
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from vitpe_interp.matmul import linear
+from vitpe_interp.precision import widened
 
 # Off while a whole model is built, which then loads its weights or draws them in a fixed order.
 draws_weights = ContextVar("draws_weights", default=True)
@@ -29,3 +31,10 @@ class Linear(nn.Module):
         if not torch.is_autocast_enabled(x.device.type):
             x = x.to(self.weight.dtype)
         return linear(x, self.weight, self.bias)
+
+
+class CosineHead(Linear):
+    """A `Linear` of its input scaled to unit length."""
+
+    def forward(self, x: Float[Tensor, "*rows d_in"]) -> Float[Tensor, "*rows d_out"]:
+        return super().forward(F.normalize(widened(x), dim=-1))

@@ -13,7 +13,7 @@ from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.hooks.point import HookPoint
 from vitpe_interp.hooks.run import UNHOOKED, Run
 from vitpe_interp.model.block import Block
-from vitpe_interp.model.linear import Linear
+from vitpe_interp.model.linear import CosineHead, Linear
 from vitpe_interp.model.norm import NORMS
 from vitpe_interp.model.pooling import LearnedPool, new_pool
 from vitpe_interp.model.position.encoding import LayerPosition, PositionEncoding
@@ -46,7 +46,8 @@ class Network(nn.Module):
         self.pool = new_pool(cfg)
         self.projection = Linear(self.pool.width, cfg.d_projection) if cfg.d_projection else None
         d_features = cfg.d_projection or self.pool.width
-        self.head = Linear(d_features, cfg.n_classes) if cfg.n_classes else None
+        head = CosineHead if cfg.cosine_head else Linear
+        self.head = head(d_features, cfg.n_classes) if cfg.n_classes else None
 
     def propagate(self, run: Run) -> Tensor:
         """From pixels or block `run.start`, to the output or block `run.stop`."""
@@ -78,6 +79,11 @@ class Network(nn.Module):
 
     def unembed(self, stream: Stream, run: Run = UNHOOKED) -> Float[Tensor, "batch _"]:
         """The readout of any (batch, token, d_model) stream: norm, pool, projection and head."""
+        features = self.embedding(stream, run)
+        return features if self.head is None else self.head(features)
+
+    def embedding(self, stream: Stream, run: Run = UNHOOKED) -> Float[Tensor, "batch _"]:
+        """What the head reads of a (batch, token, d_model) stream, as (batch, width)."""
         pool = partial(self.pool, run=run) if isinstance(self.pool, LearnedPool) else self.pool
         if self.ln_final is None:
             features: Tensor = pool(stream)
@@ -85,5 +91,4 @@ class Network(nn.Module):
             features = self.ln_final(pool(stream)[:, None], run)[:, 0]
         else:
             features = pool(self.ln_final(stream, run))
-        features = features if self.projection is None else self.projection(features)
-        return features if self.head is None else self.head(features)
+        return features if self.projection is None else self.projection(features)

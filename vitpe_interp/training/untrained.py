@@ -8,6 +8,7 @@ import torch
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.devices import seeded
 from vitpe_interp.errors import require_positive
+from vitpe_interp.model.rebuilding import require_as_configured
 from vitpe_interp.vit import HookedViT
 
 
@@ -49,8 +50,8 @@ def with_new_head(model: HookedViT, classes: Sequence[str] | int, seed: int = 0)
     cfg = replace(
         model.cfg, n_classes=n_classes, class_names=names, d_projection=0, provenance=provenance
     )
-    cfg = replace(cfg, problem_type=HookedViTConfig.problem_type)
-    model.require_as_configured("with_new_head copies", but=("head", "projection"))
+    cfg = replace(cfg, problem_type=HookedViTConfig.problem_type, cosine_head=False)
+    require_as_configured(model, "with_new_head copies", but=("head", "projection"))
     copy, trained = new_model(cfg, seed), model.state_dict(keep_vars=True)
     for name, tensor in copy.state_dict(keep_vars=True).items():
         if not name.startswith("head."):
