@@ -159,7 +159,7 @@ def test_a_report_and_a_model_share_a_folder():
 @pytest.mark.parametrize(
     ("command", "expected"),
     [
-        ("report model --limit 6 --out é", ["3x4 grid", "Probe R^2", "Wrote \\xe9"]),
+        ("report model --limit 24 --out é", ["3x4 grid", "Probe R^2", "Wrote \\xe9"]),
         (f"{TRAIN} --out é", ["Saved to \\xe9"]),
         ("study tiny.toml", ["\\xe9videmment", ">= 0"]),
         ("study é", ["Unknown preset '\\xe9'"]),

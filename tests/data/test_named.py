@@ -14,7 +14,14 @@ def test_the_sample_is_128_distinct_colour_crops():
     assert len({image.tobytes() for image in images}) == len(images) == 128
     assert all(np.ptp(np.asarray(image), axis=2).mean() > 3 for image in images[:10])
     assert "crops of a few photos" in images[:3].description
-    assert (images.labels, images.groups) == (None, None)
+    assert images.labels is None
+
+    def photos(part):
+        return {name.rpartition(" ")[2] for name in part.names}
+
+    rest, held_out = images.split(0.4)
+    assert (len(photos(rest) - photos(held_out)), len(photos(held_out))) == (3, 2)
+    assert len(photos(images.sample(24))) == 5
     assert pickle.loads(pickle.dumps(images))[7] == load_images("sample")[7]
 
 

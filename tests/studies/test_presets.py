@@ -48,7 +48,7 @@ def test_a_copy_of_cifar10_is_told_from_other_data(monkeypatch, change, reason):
     pixels = np.zeros((10, copy["side"], copy["side"], 3), np.uint8)
     ten = vi.load_images(pixels, labels=[*names, copy["last"]])
 
-    def load(source, split, limit):
+    def load(source, split, limit, **_):
         return ten[np.arange(limit or (copy["n_train"] if split == "train" else 10_000)) % 10]
 
     monkeypatch.setattr(study_data, "load_images", load)

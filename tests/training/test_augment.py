@@ -14,7 +14,7 @@ def only(use=FLIP, draw=0.9):
     draws = torch.full((2, N_DRAWS), 0.5)
     draws[:, SHARE] = 0
     draws[:, use] = draw
-    return augment(PIXELS, torch.eye(2), draws, 1.0, 0.2, cropped=False, n_images=4)
+    return augment(PIXELS, torch.eye(2), draws, 1.0, 0.2, cropped=False)
 
 
 def test_middling_draws_change_nothing():

@@ -162,18 +162,15 @@ def count_classes(images: Images) -> int:
             f"Training needs labels, and {(~images.labelled).sum():,} of the {_described(images)} "
             "have none. Use class folders, load_images(..., labels=), or images[images.labelled]."
         )
-    n_classes = len(images.classes) if images.classes else int(images.labels.max()) + 1
-    if n_classes < 2:
-        raise ValueError(
-            f"Training needs two classes or more, and the {_described(images)} have one."
-        )
-    return n_classes
+    return len(images.classes) if images.classes else int(images.labels.max()) + 1
 
 
 def _class_names(cfg: HookedViTConfig, images: Images) -> Sequence[str] | None:
     """The names of the logits after training. A head that has names keeps them."""
     needed = count_classes(images)
     way_out = "For other classes, train vi.with_new_head(model, classes)."
+    if cfg.n_classes == needed == 1:
+        raise ValueError(f"Training needs two classes, and the {_described(images)} have one.")
     if cfg.problem_type != HookedViTConfig.problem_type:
         raise ValueError(
             f"train fits a softmax, and this head is for {cfg.problem_type}. {way_out}"
