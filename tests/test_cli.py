@@ -51,6 +51,13 @@ def test_report_prints_a_table_and_writes_its_files(workspace, capsys):
     assert "<h1>Position in model</h1>" in (workspace / "report/report.html").read_text("utf-8")
 
 
+def test_several_models_give_one_page(workspace, capsys):
+    small_model("none", n_layers=2).save_pretrained("other")
+    assert main(["report", "model", "other", "--images", "photos"]) == 0
+    assert "Left out: The condition 'no PE', for other." in capsys.readouterr().out
+    assert vi.Result.load("report").models == ["model", "other"]
+
+
 def test_skipped_files_are_listed(workspace, capsys):
     assert main(["report", "model", "--images", "broken", "--skip-unreadable", "--out", "o"]) == 0
     assert "cut.png" in capsys.readouterr().out
@@ -62,6 +69,7 @@ def test_skipped_files_are_listed(workspace, capsys):
     [
         ("./no-such-model", "no-such-model"),
         ("empty", "empty"),
+        ("model model", "twice"),
         ("model --images broken", "cut.png"),
         ("model --images empty", "empty"),
         ("model --images nowhere", "nowhere"),

@@ -43,7 +43,7 @@ def test_a_report_holds_the_numbers_of_measure(tmp_path):
         assert f"{best.value.item():.3f} (layer {best.layer.item()})" in text
         plain = ascii_symbols(" ".join(text.split()))
         assert all(ascii_symbols(sentence) in plain for sentence in report.findings)
-    assert text_of(report).count("data:image/png") == 18
+    assert text_of(report).count("data:image/png") == 20
 
 
 @pytest.mark.parametrize("scheme", [*SCHEMES, ("learned", "rope")])
@@ -119,6 +119,7 @@ def test_a_probe_that_is_scored_on_one_group_of_images_gets_no_verdict(tmp_path,
     images = replace(noise_images(60), groups=np.arange(60) % 5)
     text = " ".join(vi.report(small_model("sincos"), images, tmp_path).findings)
     assert "so it has no interval" in text
+    assert "These 60 images count as only 5" in text
     assert "nan" not in text
 
 
@@ -137,6 +138,37 @@ def test_variance_that_sits_in_one_slot_is_not_passed_off_as_a_map(tmp_path, unp
     assert "of the 25 slots" not in " ".join(vi.report(model, images, tmp_path).findings)
     model.W_pos.data[7] *= 100
     assert "lies in 1 of the 25 slots" in " ".join(vi.report(model, images, tmp_path).findings)
+
+
+def test_values_without_outliers_lead(tmp_path, unpainted):
+    model, images = small_model(image_size=20, n_layers=1), noise_images(40, (20, 20))
+    model.W_pos.data *= 0
+    assert "Outliers take" not in str(vi.report(model, images, tmp_path))
+    model.W_pos.data[7] = 100
+    report = vi.report(model, images, tmp_path)
+    value = report.result.table.query("condition == 'intact'").groupby("metric").value.first()
+    share, rank = value.pos_variance_no_outliers, value.effective_rank_no_outliers
+    assert share < 0.05
+    assert rank > 5
+    text = " ".join(report.findings)
+    assert f"is positional peaks at {share:.1%} in layer 0 intact" in text
+    assert f"Outliers take it from {share:.1%} to {value.pos_variance:.1%} in layer 0" in text
+    assert f"Outliers take it from {rank:.1f} to 1.0 in layer 0" in text
+    for shown in (str(report), text_of(report)):
+        assert shown.index("Positional share without") < shown.index("Positional share of var")
+        assert shown.index("Effective rank without") < shown.index("Effective rank, lowest")
+
+
+def test_a_change_has_its_paired_interval(tmp_path, unpainted):
+    report = vi.report(small_model("sincos"), noise_images(20), tmp_path)
+    intact = report.result.table.query("metric == 'ssdc' and condition == 'intact'")
+    layer = intact.layer[intact.value.idxmax()]
+    changes = report.result.compare("no PE", "intact")
+    row = changes[(changes.metric == "ssdc") & (changes.layer == layer)].iloc[0]
+    assert row.high < 0
+    expected = f"{row.value:+.2f} ({row.low:+.2f} to {row.high:+.2f}) with the PE removed"
+    assert expected in " ".join(report.findings)
+    assert "count as only" not in " ".join(report.findings)
 
 
 def test_file_and_class_names_stay_text(tmp_path, unpainted):

@@ -134,8 +134,10 @@ def _geometry(result: Result) -> Iterator[str]:
         f"{with_interval(row, '.2f')} in layer {row.layer} {_PHRASES[name]}"
         for name, row in rows.items()
     ]
-    yield "SSDC, the spatial similarity distance correlation, is high when nearby patches are alike."
-    yield f"It peaks at {listed(parts)}."
+    yield (
+        "SSDC, the spatial similarity distance correlation, is high when nearby patches are alike. "
+        f"It peaks at {listed(parts)}."
+    )
     if "intact" in rows and (changes := _changes(result, rows["intact"], ".2f")):
         layer = rows["intact"].layer
         yield f"In layer {layer}, on the same images, it changes by {listed(changes)}."
