@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import vitpe_interp as vi
 from vitpe_interp.analysis.result_files import RECORD
@@ -21,6 +22,7 @@ from vitpe_interp.reports.comparing_text import (
     comparing_table,
 )
 from vitpe_interp.reports.plan import measure_what_applies, metrics_to_compare
+from vitpe_interp.reports.quantities import QUANTITIES
 from vitpe_interp.reports.text import rows_of
 from vitpe_interp.viz.heatmaps import add_colour_bar, colour_scale, label_cells
 from vitpe_interp.viz.style import add_legend, new_figure
@@ -39,12 +41,12 @@ BY_DEPTH = [
     ("probe_accuracy", "permuted", "(b) The exact cell, read by a probe"),
     ("positional_score", "permuted", "(c) Attention that keeps to slots"),
 ]
-AT_THE_OUTPUT = [
-    ("fragility", "no PE", "(e) Top-1 lost with no PE"),
-    ("feature_change", "no PE", "(f) Output moved with no PE"),
-    ("pos_variance_no_outliers", "intact", "(g) Leak, intact"),
-    ("pos_variance_no_outliers", "permuted", "(h) Leak, permuted"),
-]
+AT_THE_OUTPUT = {
+    "Share of top-1 lost with no PE": ("(e) No PE: accuracy", "Share of top-1 lost"),
+    "Feature change with no PE (standardised)": ("(f) No PE: features", "Standardised change"),
+    "Leak into the output (intact)": ("(g) Leak, intact", "Share of variance"),
+    "Leak into the output (permuted)": ("(h) Leak, permuted", "Share of variance"),
+}
 BEGIN, END = "<!-- atlas: begin -->", "<!-- atlas: end -->"
 
 
@@ -69,21 +71,34 @@ def cost_since(started):
 def draw(result):
     figure = new_figure(11, 7.8)
     top, middle, bottom = figure.subfigures(3, height_ratios=[3.3, 2.1, 2.4])
-    for part, panels in ((top, BY_DEPTH), (bottom, AT_THE_OUTPUT)):
-        for ax, (metric, condition, title) in zip(
-            part.subplots(1, len(panels)), panels, strict=True
-        ):
-            if rows_of(result.table, metric, condition).empty:  # top-1, without labels
-                ax.set_axis_off()
-                continue
-            panel(result, metric, condition, ax)
-            ax.set_title(title, fontsize="medium")
-            if ax.get_legend():
-                ax.get_legend().remove()
-    lines = {line.get_label(): line for line in top.axes[0].lines}
-    add_legend(top, lines, loc="outside upper center", ncols=len(lines), fontsize="medium")
+    draw_depth(result, top)
     draw_heads(result, middle)
+    draw_output(result, bottom)
     return figure
+
+
+def draw_depth(result, part):
+    for ax, (metric, condition, title) in zip(part.subplots(1, 3), BY_DEPTH, strict=True):
+        panel(result, metric, condition, ax).get_legend().remove()
+        ax.set_title(title, fontsize="medium")
+    lines = {line.get_label(): line for line in part.axes[0].lines}
+    entries = {name: lines[name] for name in (*result.models, "chance")}
+    add_legend(part, entries, loc="outside upper center", ncols=len(entries), fontsize="medium")
+
+
+def draw_output(result, part):
+    """The table's own numbers. A model that lacks one keeps an empty row."""
+    quantities = {quantity.name: quantity for quantity in QUANTITIES}
+    axes = part.subplots(1, len(AT_THE_OUTPUT), sharey=True)
+    for ax, (name, (title, label)) in zip(axes, AT_THE_OUTPUT.items(), strict=True):
+        readings = {model: each[:3] for model, each in quantities[name].readings(result).items()}
+        rows = pd.DataFrame.from_dict(readings, "index", columns=["value", "low", "high"])
+        rows = rows.reindex(result.models).assign(model=result.models, metric=name)
+        vi.plot.intervals(rows, name, by="model", ax=ax)
+        ax.update_datalim([(0, 0)])
+        ax.margins(x=0.15)
+        ax.set_title(title, fontsize="medium")
+        ax.set_xlabel(label)
 
 
 def draw_heads(result, part):
@@ -114,7 +129,8 @@ def write_page(result, out, docs):
         "![Probes, heads, the cost of removing position and its leak, by model](images/atlas.png)",
         markdown(comparing_table(result)),
         f"Measured on {result.about['n_images']} images. Probes are scored on {probed} of them. "
-        "Ranges, bands and bars are 95% intervals over images, and dotted lines are chance.",
+        "Ranges, bands and bars are 95% intervals over images, and dotted lines are chance. "
+        "A range is left out where both its ends round to the same number.",
     ]
     before, after = around_markers(page)
     page.write_text("\n\n".join([before + BEGIN, *parts, END + after]), encoding="utf-8")

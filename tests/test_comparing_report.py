@@ -35,11 +35,11 @@ def report(tmp_path_factory):
 def test_planted_position_is_a_clear_difference_and_a_twin_is_none(report):
     clear = clear_differences(report.result)
     assert set(clear.Higher) == {STRONG}
-    for name in ("Probe R² at the input", "Positional share of the output's variance, permuted"):
+    for name in ("Probe R² at the input", "Leak into the output (permuted)"):
         assert set(clear[clear.Quantity == name].Lower) == {"blind", "twin"}
     assert f"{STRONG} is clearly above blind and twin." in report.findings[0]
     assert "sure and large in" in report.findings[-1]
-    assert "Top-1 accuracy, intact" in report.findings[-1]
+    assert "Top-1 accuracy (intact)" in report.findings[-1]
 
 
 def test_a_difference_is_that_of_compare(report):
@@ -47,6 +47,14 @@ def test_a_difference_is_that_of_compare(report):
     gap = next(halfway.differences(report.result)).gap
     rows = report.result.compare(STRONG, "blind").query("metric == 'probe_r2' and layer == 1")
     np.testing.assert_allclose(gap[:3], rows[["value", "low", "high"]].iloc[0])
+
+
+def test_late_heads_and_the_leak_take_the_right_rows(report):
+    result, named = report.result.of_model("blind"), {each.name: each for each in QUANTITIES}
+    late = result.table.query("metric == 'positional_score' and layer >= 2").value
+    assert named["Mean positional score of late heads"].read(result).value == late.mean()
+    # Without position, the share at the output is all noise: about 1 in the 100 images.
+    assert abs(named["Leak into the output (permuted)"].read(result).value) < 0.002
 
 
 def test_the_page_and_its_files(report):

@@ -12,6 +12,10 @@ from vitpe_interp.metrics.base import Accumulator, Setup, SiteMetric
 from vitpe_interp.metrics.per_image import Means, Scores
 from vitpe_interp.metrics.reference import NoRows, first_condition
 
+_Patches = Float[Tensor, "batch patch width"]
+
+_CONSTANT = 1e-5  # a channel that varies by less than this share of its size holds only rounding
+
 
 @final
 @dataclass(frozen=True)
@@ -21,6 +25,9 @@ class FeatureChange(SiteMetric):
     It is 0 if nothing changed, and about 1 if the tokens are unrelated. Each image's mean token is
     subtracted first, since a direction that all its patches share would pass for agreement. A
     permuted patch is compared with itself, wherever it went. The first condition has no rows.
+
+    One channel can hold much of the variance, as in MAE's output, and then it alone sets the
+    cosine. `feature_change_standardised` first scales each channel to unit variance in each image.
 
     Args:
         site: Any point with a token axis.
@@ -38,17 +45,31 @@ class FeatureChange(SiteMetric):
 
         def scores(activation: Activation) -> Scores:
             run = activation.hook.run
-            here = _directions(activation.patches, run.origins)
-            there = _directions(activation.under(first).patches, run.source(first).origins)
-            # For unit vectors this is 1 - cosine, and it is 0 for two tokens that are both zero.
-            return {"feature_change": (here - there).square().sum(-1).mean(-1) / 2}
+            here = _in_place(activation.patches, run.origins)
+            there = _in_place(activation.under(first).patches, run.source(first).origins)
+            return {
+                "feature_change": _change(_centred(here), _centred(there)),
+                "feature_change_standardised": _change(_standardised(here), _standardised(there)),
+            }
 
         return NoRows() if setup.condition == first else Means(scores, points, {first: points})
 
 
-def _directions(
-    patches: Float[Tensor, "batch patch width"], origins: Int[Tensor, "batch patch"]
-) -> Float[Tensor, "batch patch width"]:
-    """The centred tokens at unit length, each back in the cell that its content came from."""
-    in_place = patches.take_along_dim(origins.argsort()[..., None], 1)
-    return F.normalize(in_place - in_place.mean(1, keepdim=True), dim=-1)
+def _in_place(patches: _Patches, origins: Int[Tensor, "batch patch"]) -> _Patches:
+    """Each token back in the cell that its content came from."""
+    return patches.take_along_dim(origins.argsort()[..., None], 1)
+
+
+def _centred(patches: _Patches) -> _Patches:
+    return patches - patches.mean(1, keepdim=True)
+
+
+def _standardised(patches: _Patches) -> _Patches:
+    centred = _centred(patches)
+    spread, size = (each.square().mean(1, keepdim=True).sqrt() for each in (centred, patches))
+    return (centred / spread).where(spread > _CONSTANT * size, 0)
+
+
+def _change(here: _Patches, there: _Patches) -> Float[Tensor, " batch"]:
+    """1 less the cosine, in a form that gives 0 for two tokens that are both zero."""
+    return (F.normalize(here, dim=-1) - F.normalize(there, dim=-1)).square().sum(-1).mean(-1) / 2

@@ -36,19 +36,27 @@ _FIGURES = {
         [("positional_score", "permuted")],
         "The positional score is how much of a head's attention stays on the same slots when the "
         "patches are permuted: near 1 for a head that always reads one neighbour, and near 0 for "
-        "one that follows content.",
+        "one that follows content. A head that rests on outliers in fixed slots scores high too. "
+        "Early heads are those of the first half of the blocks.",
     ),
     _COST: (
-        [("accuracy", "intact"), ("fragility", "no PE"), ("feature_change", "no PE")],
+        [
+            ("accuracy", "intact"),
+            ("fragility", "no PE"),
+            ("feature_change_standardised", "no PE"),
+            ("feature_change", "no PE"),
+        ],
         "Fragility is the share of the intact accuracy that is lost. Feature change needs no "
         "labels: it is 1 less the cosine between a patch's output with and without the PE, after "
-        "each image's mean is subtracted.",
+        "each image's mean is subtracted. A few large channels can set the raw value, so the "
+        "standardised one first scales each channel to unit variance in each image.",
     ),
     _LEAK: (
         [(metric, condition) for metric in _VARIANCES for condition in ("intact", "permuted")],
         "The positional share is the part of the tokens' variance that a slot has in common over "
         "all images. Intact, it includes the layout that photos share, such as sky at the top. "
-        f"The table and the sentences leave out outliers and subtract chance. {OUTLIERS}",
+        f"The leak is that share at the output, without outliers and less chance. {OUTLIERS} "
+        "The final norm evens out the tokens' norms, so few are outliers at the output.",
     ),
     "Geometry across depth": (
         [

@@ -1,20 +1,24 @@
 """The sentences and tables of a report on several models."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 import pandas as pd
 
 from vitpe_interp.analysis.result import Result
-from vitpe_interp.reports.quantities import QUANTITIES, Difference, Quantity
+from vitpe_interp.reports.quantities import QUANTITIES, QUESTIONS, Difference, Quantity
 from vitpe_interp.reports.text import clear_heads, peak, rows_of
 from vitpe_interp.reports.wording import (
     MIN_IMAGES,
+    MIN_POSITIONAL_SCORE,
     gap_with_interval,
     grouping_caution,
     listed,
     with_interval,
 )
 from vitpe_interp.viz.page import cell_text
+
+_HEAD_LEVELS = (MIN_POSITIONAL_SCORE, 0.5)
 
 
 def comparing_findings(result: Result) -> list[str]:
@@ -29,9 +33,9 @@ def comparing_findings(result: Result) -> list[str]:
         elif differences:
             unjudged.append(quantity.name)
     if alike:
-        sentences.append(f"No difference is both sure and large in: {'; '.join(alike)}.")
+        sentences.append(f"No difference is both sure and large in: {listed(alike)}.")
     if unjudged:
-        sentences.append(f"There are too few independent images to judge: {'; '.join(unjudged)}.")
+        sentences.append(f"There are too few independent images to judge: {listed(unjudged)}.")
     return sentences + grouping_caution(result)
 
 
@@ -57,33 +61,39 @@ def _gap(difference: Difference) -> str:
 
 def comparing_table(result: Result, intervals: bool = True) -> pd.DataFrame:
     """A row of text for each quantity that some model has, and a column for each model."""
-    lines = []
-    for quantity in QUANTITIES:
-        readings = quantity.readings(result).items()
-        cells = {name: with_interval(each, quantity.style) for name, each in readings}
-        if not intervals:
-            cells = {name: f"{each.value:z{quantity.style}}" for name, each in readings}
-        lines.append((quantity.name, cells))
-        if quantity.metric == "positional_score":
-            lines += _head_lines(result)
+    lines = {}
+    for quantities in QUESTIONS.values():
+        for quantity in quantities:
+            lines[quantity.name] = {
+                name: with_interval(each, quantity.style)
+                if intervals
+                else f"{each.value:z{quantity.style}}"
+                for name, each in quantity.readings(result).items()
+            }
+        if quantities[0].metric == "positional_score":
+            lines |= _head_lines(result)
     rows = [
         [label, *(cell_text(cells.get(name)) for name in result.models)]
-        for label, cells in lines
+        for label, cells in lines.items()
         if cells
     ]
     return pd.DataFrame(rows, columns=["", *result.models])
 
 
-def _head_lines(result: Result) -> list[tuple[str, dict[str, str]]]:
-    counts, tops = {}, {}
+def _head_lines(result: Result) -> dict[str, dict[str, str]]:
+    lines: dict[str, dict[str, str]] = defaultdict(dict)
     for name in result.models:
         table = result.of_model(name).table
-        if (top := peak(table, "positional_score", "permuted")) is not None:
-            tops[name] = f"{top.layer}.{top['head']} ({top.value:z.2f})"
-            if top.n_images >= MIN_IMAGES:
-                n_heads = len(rows_of(table, "positional_score", "permuted"))
-                counts[name] = f"{len(clear_heads(table))} of {n_heads}"
-    return [("Positional heads", counts), ("Top head, as layer.head (score)", tops)]
+        if (top := peak(table, "positional_score", "permuted")) is None:
+            continue
+        n_heads = len(rows_of(table, "positional_score", "permuted"))
+        for level in _HEAD_LEVELS if top.n_images >= MIN_IMAGES and pd.notna(top.low) else ():
+            count = f"{len(clear_heads(table, level))} of {n_heads}"
+            lines[f"Heads that score clearly above {level}"][name] = count
+        lines["Top head, as layer.head (score)"][name] = (
+            f"{top.layer}.{top['head']} ({top.value:z.2f})"
+        )
+    return lines
 
 
 def clear_differences(result: Result) -> pd.DataFrame:

@@ -39,8 +39,8 @@ class Quantity:
         name: What a table or a sentence calls it.
         metric: Its rows in the result, with `condition`.
         condition: See `metric`.
-        depth: The relative depth of its layer, where 1 is the output. None takes every row, and
-            the mean if there are several.
+        depth: The relative depth of its layer, where 1 is the output; or a range of depths, for
+            the mean of the blocks that start in it. None for a metric that has no layers.
         style: How it is written, as for `format`.
         matters: The least difference between two models that is worth stating.
         less_chance: Subtract the level that noise alone would have, which differs by model.
@@ -49,7 +49,7 @@ class Quantity:
     name: str
     metric: str
     condition: str
-    depth: float | None = None
+    depth: float | tuple[float, float] | None = None
     style: str = ".2f"
     matters: float = 0.05
     less_chance: bool = False
@@ -60,6 +60,8 @@ class Quantity:
         rows = table[(table["metric"] == self.metric) & (table["condition"] == self.condition)]
         if self.depth == 1:
             rows = rows[rows["variant"] == AT_OUTPUT]
+        elif isinstance(self.depth, tuple):
+            rows = rows[(rows["layer"] / result.about["n_layers"]).between(*self.depth, "left")]
         elif self.depth is not None:
             at_layer = rows["layer"] == int(self.depth * result.about["n_layers"])
             rows = rows[at_layer & (rows["site"] == "resid_pre")]
@@ -103,8 +105,14 @@ class Difference(NamedTuple):
         return clears(self.gap, 0) and self.gap.value >= self.quantity.matters
 
 
+def _heads(which: str, depths: tuple[float, float]) -> Quantity:
+    """Early and late apart, since late heads often score by resting on outliers in fixed slots."""
+    name = f"Mean positional score of {which} heads"
+    return Quantity(name, "positional_score", "permuted", depths, ".3f", 0.02)
+
+
 def _leak(condition: str) -> Quantity:
-    name = f"Positional share of the output's variance, {condition}"
+    name = f"Leak into the output ({condition})"
     return Quantity(name, "pos_variance_no_outliers", condition, 1, ".1%", 0.02, less_chance=True)
 
 
@@ -114,13 +122,14 @@ QUESTIONS = {
         Quantity("Probe R² halfway", "probe_r2", "permuted", 0.5),
         Quantity("Probe R² at the output", "probe_r2", "permuted", 1),
     ),
-    "Which heads use it?": (
-        Quantity("Mean positional score of heads", "positional_score", "permuted", matters=0.02),
-    ),
+    "Which heads use it?": (_heads("early", (0, 0.5)), _heads("late", (0.5, 1))),
     "What does removing it cost?": (
-        Quantity("Top-1 accuracy, intact", "accuracy", "intact", style=".1%", matters=0.02),
+        Quantity("Top-1 accuracy (intact)", "accuracy", "intact", style=".1%", matters=0.02),
         Quantity("Share of top-1 lost with no PE", "fragility", "no PE", style=".1%"),
-        Quantity("Feature change with no PE", "feature_change", "no PE", 1),
+        Quantity(
+            "Feature change with no PE (standardised)", "feature_change_standardised", "no PE", 1
+        ),
+        Quantity("Feature change with no PE (raw)", "feature_change", "no PE", 1),
     ),
     "How much leaks into the output?": (_leak("intact"), _leak("permuted")),
 }

@@ -45,10 +45,10 @@ def peak(table: pd.DataFrame, metric: str, condition: str) -> Any:
     return None if rows.empty else rows.iloc[int(rows["value"].argmax())]
 
 
-def clear_heads(table: pd.DataFrame) -> list[Any]:
-    """The rows of the heads that count as positional, from the highest score down."""
+def clear_heads(table: pd.DataFrame, level: float = MIN_POSITIONAL_SCORE) -> list[Any]:
+    """The rows of the heads whose positional score is clearly above `level`, the highest first."""
     ranked = rows_of(table, "positional_score", "permuted").sort_values("value", ascending=False)
-    return [row for row in ranked.itertuples() if clears(row, MIN_POSITIONAL_SCORE)]
+    return [row for row in ranked.itertuples() if clears(row, level)]
 
 
 def findings(result: Result) -> list[str]:
@@ -189,7 +189,7 @@ def _probes(table: pd.DataFrame) -> Iterator[str]:
         yield "It is clearly above both in no layer."
 
 
-def _intact_by_layer(table: pd.DataFrame, metric: str) -> pd.Series:
+def _intact_by_layer(table: pd.DataFrame, metric: str) -> Any:
     return rows_of(table, metric, "intact").set_index("layer")["value"]
 
 

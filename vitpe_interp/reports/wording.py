@@ -55,8 +55,8 @@ def grouping_caution(result: Result) -> list[str]:
         return []
     return [
         f"These {result.about['n_images']:,} images count as only {max(n_groups, 1)}, since those "
-        "that belong together, such as crops of one photo, are one unit. So intervals are wide, and "
-        "the chance level of the positional share, which counts every image, may be too low. "
+        "that belong together, such as crops of one photo, are one unit. So intervals are wide, "
+        "and the chance level of the positional share, which counts every image, may be too low. "
         "Use more images for numbers that you will quote."
     ]
 

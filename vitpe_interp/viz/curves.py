@@ -74,7 +74,7 @@ def curves(
     """
     table, by = table_of(table), by or _lines_of(table)
     look, rows = (
-        line_styles(names_in(table, by)),
+        _looks(table, by),
         _rows(table, metric, by, condition, site, variant),
     )
     if not has(rows, "layer"):
@@ -135,7 +135,7 @@ def intervals(
     """
     table, by = table_of(table), by or _lines_of(table)
     look, rows = (
-        line_styles(names_in(table, by)),
+        _looks(table, by),
         _rows(table, metric, by, condition, site, variant),
     )
     rows = select(rows, metric, layer=layer) if by != "layer" else rows
@@ -159,6 +159,10 @@ def intervals(
     tidy(ax, metric_label(metric), "")
     _say_if_empty(ax, rows)
     return ax
+
+
+def _looks(table: pd.DataFrame, by: str) -> dict[str, LineStyle]:
+    return line_styles(names_in(table, by), in_order=by == "model")
 
 
 def _lines_of(source: Any) -> str:

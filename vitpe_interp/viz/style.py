@@ -40,16 +40,18 @@ class LineStyle(NamedTuple):
     linestyle: str
 
 
-def line_styles(names: Iterable[str]) -> dict[str, LineStyle]:
+def line_styles(names: Iterable[str], in_order: bool = False) -> dict[str, LineStyle]:
     """A distinct style for each name.
 
     A look follows from the name, so it is the same in every figure. Only where two names ask for
-    one colour does the later one move to the next that is free.
+    one colour does the later one move to the next that is free. `in_order` gives unfamiliar names
+    the first free colours instead, which are the easiest to tell apart.
     """
     names, n_colours = list(dict.fromkeys(names)), len(_COLOURS)
     slots: dict[str, int] = {}
     for name in sorted(names, key=lambda name: name not in _USUAL_SLOTS):
-        wanted = _USUAL_SLOTS.get(name, 3 + zlib.crc32(name.encode()) % (n_colours - 3))
+        by_name = 3 + zlib.crc32(name.encode()) % (n_colours - 3)
+        wanted = _USUAL_SLOTS.get(name, 0 if in_order else by_name)
         lap = len(slots) // n_colours * n_colours
         candidates = (lap + (wanted + step) % n_colours for step in range(n_colours))
         slots[name] = next(slot for slot in candidates if slot not in slots.values())

@@ -26,6 +26,7 @@ _LABELS = {
     "pos_variance_no_outliers": "Positional share without outliers",
     "effective_rank_no_outliers": "Effective rank without outliers",
     "entropy_rank_no_outliers": "Entropy rank without outliers",
+    "feature_change_standardised": "Feature change, standardised",
     "pos_rank": "Rank of positional component",
 }
 
