@@ -118,3 +118,43 @@ def test_a_sweep_starts_each_variant_at_its_block(blocks_run):
     vi.patching_sweep(small_model(), IMAGES[:2], target=vi.AblatePE())
     assert sum(blocks_run) == 2 * (3 + 3 + 2 * (3 + 2 + 1))
     assert len(blocks_run) == 3 + 3 + 3 + 2 + 1  # both heads of a layer in one pass
+
+
+@dataclass(frozen=True)
+class Shows(vi.Intervention):
+    name: str
+    at: tuple | str
+
+    def points(self, model):
+        return {self.name: vi.HookPoint("batch token d_model", d_model=32)}
+
+    def resolve(self, model):
+        return [(self.at, lambda x, hook: hook.run.fire(self.name, x))]
+
+
+@pytest.mark.parametrize(
+    "shows",
+    [
+        Shows("hook_codes", "ln_final_out"),
+        Shows("hook_codes", ("resid_pre", 2)),
+        Shows("blocks.1.hook_codes", ("resid_post", 0)),
+    ],
+)
+def test_an_added_point_is_read_where_it_fires_whatever_its_name(shows):
+    model, metric = small_model(), vi.MeanCosine(site="codes")
+    conditions = {"a": shows, "b": shows + silenced(1)}
+    alone = [
+        vi.measure(model, IMAGES, metric, {"c": c}).table.value[0] for c in conditions.values()
+    ]
+    np.testing.assert_allclose(vi.measure(model, IMAGES, metric, conditions).table.value, alone)
+
+
+def test_a_pytorch_hook_that_edits_in_place_does_not_reach_what_was_read():
+    model = small_model()
+
+    def zero_half(module, inputs, out):
+        out[..., :16] = 0
+
+    with model.blocks[1].ln2.register_forward_hook(zero_half):
+        table = vi.measure(model, IMAGES, vi.CKA(site="ln2_out"), {"a": [], "b": []}).table
+    np.testing.assert_allclose(table.value, 1)

@@ -166,3 +166,17 @@ def test_the_default_batch_of_an_attribution_sweep_fits_the_card(gigabytes, free
     n_images = streaming.default_batch_size(model, kept=points, gradients=True)
     assert 0.2 < n_images * graph / (gigabytes * 10**9) < 0.8
     assert streaming.default_batch_size(model, kept=points) > 2 * n_images
+
+
+def test_sites_that_a_shuffle_would_mislead_are_refused():
+    conditions = {"intact": [], "permuted": vi.PermuteTokens()}
+    for metric in (vi.CKA(site="pattern"), vi.PositionProbe("positions", of="origin")):
+        with pytest.raises(vi.NotApplicableError, match="shuffle"):
+            vi.measure(MODEL, IMAGES, metric, conditions)
+
+
+def test_a_head_of_another_width_than_the_configs_is_not_scored():
+    model = small_model()
+    model.head = torch.nn.Linear(32, 3)
+    with pytest.raises(ValueError, match="its config has 5 classes"):
+        vi.measure(model, IMAGES, vi.Accuracy())

@@ -24,7 +24,7 @@ NOISES = {
 }
 
 
-@pytest.mark.parametrize("n_images", [3, 24, 200])
+@pytest.mark.parametrize("n_images", [5, 24, 200])
 @pytest.mark.parametrize("noise", NOISES.values(), ids=NOISES)
 def test_noise_alone_is_not_taken_for_position(noise, n_images):
     options = {"layers": 0, "interventions": Plant(noise)}
@@ -65,9 +65,10 @@ def test_position_in_channels_that_have_no_noise_is_kept_whole():
     assert edited.std(1).max() < 1e-4
 
 
-def test_one_image_is_refused():
-    with pytest.raises(ValueError, match="One image cannot tell position from content"):
-        vi.PatchPositionalComponent.fit(MODEL, FITTING[:1])
+@pytest.mark.parametrize("n_images", [1, 4])
+def test_too_few_images_for_the_width_are_refused(n_images):
+    with pytest.raises(ValueError, match=r"64 channels .* takes 5 images or more"):
+        vi.PatchPositionalComponent.fit(MODEL, FITTING[:n_images])
 
 
 def test_on_photos_removal_writes_no_position_and_erasure_ends_it(data_dir):

@@ -53,7 +53,7 @@ def test_the_commands_and_studies_take_a_table_of_labels(tmp_path):
     assert result.array("similarity", "intact", 0).shape == (4, 6, 4, 6)
     assert "accuracy" in set(result.table.metric)
     (tmp_path / "s.toml").write_text(
-        '[data]\nsource = "data"\nlabels = "labels.csv"\n[runs.a]\n[measure.m]\nmetrics = ["Loss"]\n'
+        '[data]\nsource="data"\nlabels="labels.csv"\n[runs.a]\n[measure.m]\nmetrics=["Loss"]\n'
     )
     test = vi.load_study(tmp_path / "s.toml").data.test()
     assert [test.classes[k] for k in test.labels] == [

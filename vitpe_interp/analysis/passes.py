@@ -59,7 +59,7 @@ class Pass:
         self.model, self.interventions, self.title = model, interventions, title
         self.shown, self.kept = set(shown), set[str]()
         self.parent: Pass | None = None
-        self.start = -1
+        self.start, self._is_plain = -1, is_plain(*model.children())
         with with_points_of(model, interventions):
             self.points = model.points
             scopes = model.scopes.active()
@@ -70,22 +70,25 @@ class Pass:
         for name, _, owner in edits:
             self._edits.setdefault(name, []).append(_identity(owner))
         self._hook_depths = [self.depth[name] for name in hooked]
-        self._user_depths = [self.depth[name] for name, _, owner in edits if not _is_ours(owner)]
+        # A point that an intervention adds fires inside one of its edits, wherever its name says.
+        added = {id(owner): owner.points(model) for _, _, owner in edits if owner is not None}
+        whole = [name for name, _, owner in edits if added[id(owner)] or not _is_ours(owner)]
+        self._uncut = [self.depth[name] for names in (whole, *added.values()) for name in names]
 
     def point(self, name: str) -> HookPoint:
         return _OUTPUT_POINT if name == OUTPUT else self.points[name]
 
     def follow(self, earlier: Sequence["Pass"], latest: int | None = None) -> None:
         """Start from whichever of `earlier` agrees with this pass longest, up to block `latest`."""
-        if not (earlier and is_plain(*self.model.children())):
+        if not (earlier and self._is_plain):
             return  # a PyTorch hook must see every pass, and a user's module may carry state
         latest = self.model.cfg.n_layers if latest is None else latest
         parent = max(earlier, key=self._first_difference)
         # Hooks are called in every pass, since they may count, collect or draw. A user's own
         # intervention may carry something from one of its edits to the next, so it is not cut.
         start = min(self._first_difference(parent), latest, *self._hook_depths)
-        if min(self._user_depths, default=start) < start <= max(self._user_depths, default=-1):
-            start = min(self._user_depths)
+        if min(self._uncut, default=start) < start <= max(self._uncut, default=-1):
+            start = min(self._uncut)
         if start >= 0:
             self.parent, self.start = parent, start
             self.keep(())
@@ -151,6 +154,8 @@ class Pass:
 
         def read(tensor: Tensor, hook: Hook) -> None:
             finite.add(hook.name, tensor)
+            if not (self._is_plain or differentiated):  # others' code may go on to edit it in place
+                tensor = tensor.clone()
             if len(shows) == 1:
                 take(hook.name, [tensor], hook.run)
             elif before is not None:

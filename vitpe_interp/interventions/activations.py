@@ -15,7 +15,7 @@ from vitpe_interp.errors import NotApplicableError, require_choice
 from vitpe_interp.hooks.intervention import Edits, Intervention, Interventions
 from vitpe_interp.hooks.names import Indices, Key, indices
 from vitpe_interp.hooks.point import TOKEN_AXES, Hook
-from vitpe_interp.interventions.subspace import CellStatistics, require_finite, require_several
+from vitpe_interp.interventions.subspace import CellStatistics, require_finite
 from vitpe_interp.model.call import with_points_of
 from vitpe_interp.precision import precise
 from vitpe_interp.region import Where, selection
@@ -148,7 +148,7 @@ class Ablate(_Replacement):
 
         Args:
             model: The model.
-            images: Two or more, as anything that `load_images` takes.
+            images: Anything that `load_images` takes. Too few for the width are refused.
             point: As in `Patch`, like `layers`, `heads` and `region`.
             interventions: The condition that it will be added to.
             size: As in `measure`, where it must be the same.
@@ -181,7 +181,6 @@ def _mean_activations(
     interventions: Interventions,
     size: Size | None,
 ) -> CacheEntries:
-    require_several(images)
     with with_points_of(model, interventions):
         points = model.points
     names = points.expand(point, layers)

@@ -63,7 +63,7 @@ class PatchPositionalComponent(FittedEdit):
 
         Args:
             model: The model.
-            images: Two or more, as anything that `load_images` takes.
+            images: Anything that `load_images` takes. Too few for the width are refused.
             site: Any point with a token axis.
             layers: All by default.
             interventions: The condition that it will be added to.

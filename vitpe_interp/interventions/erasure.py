@@ -63,7 +63,7 @@ class ErasePosition(FittedEdit):
 
         Args:
             model: The model.
-            images: Two or more, as anything that `load_images` takes.
+            images: Anything that `load_images` takes. Too few for the width are refused.
             site: Any point with a token axis.
             layers: All by default.
             interventions: The condition that it will be added to.
@@ -83,7 +83,7 @@ class ErasePosition(FittedEdit):
         edit = cls(site=site, layers=layers, target=target, grid=(0, 0), width=0, fitted={})
         for name in site_points(model, site, layers, interventions):
             before = [interventions, edit] if edit.fitted else interventions
-            cells = cell_statistics(model, images, [name], before, size, True)[name]
+            cells = cell_statistics(model, images, [name], before, size)[name]
             eraser = Eraser(*(part.to(model.device) for part in _leace(cells, target)))
             rank, width = eraser.read.shape
             if 2 * rank > width:

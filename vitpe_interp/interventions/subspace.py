@@ -24,7 +24,6 @@ from vitpe_interp.token_layout import TokenLayout
 from vitpe_interp.vit import HookedViT
 
 _N_GROUPS = 10  # of images, whose differences are noise alone
-_WIDEST = 2048  # channels whose whole covariance is worth its cost
 # Below these, what is left is fp32's rounding.
 _MIN_VARIANCE = 1e-12  # of a channel, relative to its mean square
 _MIN_EIGENVALUE = 1e-9  # of a covariance of standardised channels
@@ -45,11 +44,9 @@ class CellStatistics:
 
     Args:
         n_images: How many images it will see.
-        needs_covariance: Keep the covariance between channels, however wide they are.
     """
 
     n_images: int
-    needs_covariance: bool = False
 
     def __post_init__(self) -> None:
         self.sums: dict[str, Tensor] = {}
@@ -65,7 +62,7 @@ class CellStatistics:
         contexts = patches.mean(1)
         centred = (patches - contexts[:, None]).flatten(0, 1)
         for name, rows in (("within", centred), ("between", contexts)):
-            self.sums[name] += rows.T @ rows if self.is_whole else rows.square().sum(0)
+            self.sums[name] += rows.T @ rows
         for image in patches:
             group = sum(self.counts) % len(self.counts)
             self.sums["groups"][group] += image
@@ -73,9 +70,13 @@ class CellStatistics:
 
     def _start(self, patches: Float64[Tensor, "batch patch width"]) -> None:
         n_patches, width = patches.shape[1:]
-        self.is_determined = (self.n_images - 2) * (n_patches - 1) >= 2 * width
-        self.is_whole = self.needs_covariance or (self.is_determined and width <= _WIDEST)
-        square = (width, width) if self.is_whole else (width,)
+        needed = 2 + math.ceil(2 * width / max(1, n_patches - 1))
+        if self.n_images < needed:
+            raise ValueError(
+                f"Telling position from noise in the {width} channels of {self.name} takes "
+                f"{needed} images or more on this grid, and there are {self.n_images}."
+            )
+        square = (width, width)
         shapes = {"groups": (_N_GROUPS, n_patches, width), "within": square, "between": square}
         n_bytes = 24 * sum(map(math.prod, shapes.values()))  # with the copies that solving makes
         require_memory(n_bytes, patches.device, f"Fitting at {self.name}", "Take a narrower site.")
@@ -108,17 +109,12 @@ class CellStatistics:
         n_patterns, width = len(means) - 1 if among is None else among.shape[1], means.shape[1]
         draws = torch.cat([means[None], self._noises()]) * n_images**0.5
         draws = draws if among is None else among.T @ draws
-        within, freedom = self.sums["within"], (n_images - 1) * (len(means) - 1)
-        if self.is_whole and self.is_determined:
-            rest = (within - draws[0].T @ draws[0]) / freedom
-            whitened = draws @ self._whitening(rest, floored=True).forward
-            # The covariance was estimated from the noises too, and not from the means: undo that.
-            noise = torch.linalg.svdvals(whitened[1:]).max()
-            noise = noise / (1 - noise**2 / freedom).clamp(min=_MIN_EIGENVALUE).sqrt()
-        else:  # too wide, or too few images: each channel by itself
-            variance = (within.diagonal() if self.is_whole else within) / n_images / len(means)
-            whitened = draws * variance.rsqrt().where(self._varies(variance), 0)
-            noise = torch.linalg.svdvals(whitened[1:]).max()
+        freedom = (n_images - 1) * (len(means) - 1)
+        rest = (self.sums["within"] - draws[0].T @ draws[0]) / freedom
+        whitened = draws @ self._whitening(rest, floored=True).forward
+        # The covariance was estimated from the noises too, and not from the means: undo that.
+        noise = torch.linalg.svdvals(whitened[1:]).max()
+        noise = noise / (1 - noise**2 / freedom).clamp(min=_MIN_EIGENVALUE).sqrt()
         # White noise reaches √P + √D (Marchenko and Pastur). Neighbouring patches of a photo are
         # alike, which lifts a few directions above that, so the noise is measured too.
         margin = 1 + 1 / (len(draws) - 1)  # a ninth, or more where there are few draws of it
@@ -142,13 +138,10 @@ class CellStatistics:
         second = self.sums["within"] / self.layout.n_patches + self.sums["between"]
         return second / self.n_images - self.mean.outer(self.mean)
 
-    def _varies(self, variance: Float64[Tensor, " width"]) -> Tensor:
-        return variance > _MIN_VARIANCE * self.mean.square()
-
     def _whitening(self, covariance: Float64[Tensor, "width width"], floored: bool) -> Whitening:
         """Directions with no variance are dropped, or with `floored` given a tiny one."""
         variance = self._covariance().diagonal()
-        scale = variance.rsqrt().where(self._varies(variance), 0)
+        scale = variance.rsqrt().where(variance > _MIN_VARIANCE * self.mean.square(), 0)
         values, vectors = torch.linalg.eigh(covariance * scale.outer(scale))
         kept = slice(None) if floored else values > _MIN_EIGENVALUE
         roots, vectors = values[kept].clamp(min=_MIN_EIGENVALUE).sqrt(), vectors[:, kept]
@@ -162,20 +155,13 @@ def cell_statistics(
     names: Sequence[str],
     interventions: Interventions,
     size: Size | None,
-    needs_covariance: bool = False,
 ) -> dict[str, CellStatistics]:
     """The statistics of each of these points, from one pass over `images`."""
-    require_several(images)
-    found = {name: CellStatistics(len(images), needs_covariance) for name in names}
+    found = {name: CellStatistics(len(images)) for name in names}
     read_images(model, images, {name: found[name].add for name in names}, interventions, size)
     for name, statistics in found.items():
         require_finite(statistics.sums["within"], name)
     return found
-
-
-def require_several(images: Images) -> None:
-    if len(images) < 2:
-        raise ValueError("One image cannot tell position from content. Fit on more of them.")
 
 
 def require_finite(statistic: Tensor, name: str) -> None:

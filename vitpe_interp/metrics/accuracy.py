@@ -33,6 +33,11 @@ class _Labelled(Accumulator):
         self.logit_of_label = torch.as_tensor(logit_of_label, device=setup.model.device)
 
     def targets(self, activation: Activation) -> Int[Tensor, " batch"]:
+        if (shape := activation.tensor.shape[1:]) != (self.n_classes,):
+            raise ValueError(
+                f"The model gives each image an output of shape {tuple(shape)}, and its config has "
+                f"{self.n_classes} classes. vi.with_new_head changes the head and its classes."
+            )
         assert activation.batch.labels is not None  # match_classes refuses images without labels
         return self.logit_of_label[activation.batch.labels]
 

@@ -57,6 +57,10 @@ class CKA(SiteMetric):
         points = self.points(setup.model)
         if self.against_layer is not None:
             return _AcrossLayers(points, setup.model.points.one((self.site, self.against_layer)))
+        if self.match == "origin" and "key" in setup.model.points[points[0]].axes:
+            raise NotApplicableError(
+                f"A shuffle moves the keys of {self.site!r}. Use match='slot'."
+            )
         first = first_condition(self, setup)
         if setup.condition == first:
             return NoRows()

@@ -72,6 +72,8 @@ class PositionProbe(SiteMetric):
 class _Probing(Accumulator):
     def __init__(self, probe: PositionProbe, setup: Setup) -> None:
         super().__init__(probe.points(setup.model))
+        if probe.of == "origin" and self.points == ["hook_positions"]:
+            raise NotApplicableError("hook_positions comes before any shuffle, so has no origin.")
         self.probe, self.setup = probe, setup
         self.layers = [setup.model.points[point].block for point in self.points]
         self.width = setup.model.points[self.points[0]].width(setup.layout)
