@@ -101,6 +101,14 @@ def test_a_clear_difference_is_paired_sure_and_large():
     assert sentence.startswith("There are too few independent images")
 
 
+def test_crops_of_a_few_photos_give_no_verdict_on_probes(tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "png", lambda figure, dpi: b"")
+    models = {scheme: small_model(scheme, n_layers=1) for scheme in ("sincos", "none")}
+    *_, unjudged, caution = vi.report(models, out=tmp_path).findings
+    assert "too few independent images to judge: Probe R² at the input" in unjudged
+    assert "128 images count as only 5" in caution
+
+
 def test_names_are_checked_first_and_loaded_one_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(page, "png", lambda figure, dpi: b"")
     names, held, load = (

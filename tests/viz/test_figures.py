@@ -257,8 +257,8 @@ def test_plot_shows_everything_and_leaves_no_panel_empty(result):
     assert all(ax.has_data() for ax in panels)
     # A panel a metric and 3 head grids; then, for each of two conditions, 3 probe and
     # spectrum panels, 3 similarity matrices and 2 heads' offsets.
-    assert result.table.metric.nunique() == 14
-    assert len(panels) == 14 + 3 + 2 * (3 + 3 + 2)
+    assert result.table.metric.nunique() == 15
+    assert len(panels) == 15 + 3 + 2 * (3 + 3 + 2)
 
 
 def test_a_result_displays_its_numbers(result):

@@ -39,7 +39,9 @@ def test_conditions_of_several_models_are_not_drawn_on_top_of_each_other(result)
 
 
 def test_the_overview_and_the_notebook_table_keep_models_apart(result):
-    titles = [ax.get_title() for ax in result.plot().axes]
+    figure = result.plot()
+    assert [text.get_text() for text in figure.legends[0].get_texts()][:2] == result.models
+    titles = [ax.get_title() for ax in figure.axes]
     assert titles.count("permuted, ln_final_out") == 1
     where = "metric == 'ssdc' and condition == 'intact'"
     last = result.table.query(where).groupby("model", sort=False).last()

@@ -13,33 +13,31 @@ from vitpe_interp.reports.comparing_text import (
 )
 from vitpe_interp.reports.page import omissions
 from vitpe_interp.reports.plan import AT_OUTPUT
-from vitpe_interp.reports.quantities import QUESTIONS
-from vitpe_interp.reports.text import rows_of
+from vitpe_interp.reports.quantities import COST, HEADS, LEAK, READ
+from vitpe_interp.reports.text import RANKS, VARIANCES, rows_of
 from vitpe_interp.reports.wording import CONDITIONS, OUTLIERS, image_facts
 from vitpe_interp.viz.curves import curves, intervals
 from vitpe_interp.viz.page import Section, render_page
 from vitpe_interp.viz.style import set_title
 from vitpe_interp.viz.tables import DEPTH, has, table_of
 
-_READ, _HEADS, _COST, _LEAK = QUESTIONS
-_VARIANCES = ("pos_variance_no_outliers", "pos_variance")
 # For each section: its panels as (metric, condition), and how to read them.
 _FIGURES = {
-    _READ: (
+    READ: (
         [("probe_r2", "permuted"), ("probe_accuracy", "permuted")],
         "A linear probe reads a token's row and column from the permuted run, where the picture "
         "cannot give them away, and is scored on images that it was not fitted on. R² is the share "
         "of their variance that it explains. Accuracy asks for the exact cell, which is harder on "
         "a finer grid.",
     ),
-    _HEADS: (
+    HEADS: (
         [("positional_score", "permuted")],
         "The positional score is how much of a head's attention stays on the same slots when the "
         "patches are permuted: near 1 for a head that always reads one neighbour, and near 0 for "
         "one that follows content. A head that rests on outliers in fixed slots scores high too. "
         "Early heads are those of the first half of the blocks.",
     ),
-    _COST: (
+    COST: (
         [
             ("accuracy", "intact"),
             ("fragility", "no PE"),
@@ -51,8 +49,8 @@ _FIGURES = {
         "each image's mean is subtracted. A few large channels can set the raw value, so the "
         "standardised one first scales each channel to unit variance in each image.",
     ),
-    _LEAK: (
-        [(metric, condition) for metric in _VARIANCES for condition in ("intact", "permuted")],
+    LEAK: (
+        [(metric, condition) for metric in VARIANCES for condition in ("intact", "permuted")],
         "The positional share is the part of the tokens' variance that a slot has in common over "
         "all images. Intact, it includes the layout that photos share, such as sky at the top. "
         f"The leak is that share at the output, without outliers and less chance. {OUTLIERS} "
@@ -61,8 +59,8 @@ _FIGURES = {
     "Geometry across depth": (
         [
             *(("ssdc", condition) for condition in CONDITIONS),
-            *[("ssdc_reliability", "permuted"), ("effective_rank_no_outliers", "intact")],
-            ("effective_rank", "intact"),
+            ("ssdc_reliability", "permuted"),
+            *((metric, "intact") for metric in RANKS),
         ],
         "SSDC, the spatial similarity distance correlation, is high when nearby patches are "
         "alike. Where its reliability is low, noise pulls it toward zero. Effective rank counts "

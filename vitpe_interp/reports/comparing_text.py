@@ -6,7 +6,16 @@ from collections.abc import Iterator
 import pandas as pd
 
 from vitpe_interp.analysis.result import Result
-from vitpe_interp.reports.quantities import QUANTITIES, QUESTIONS, Difference, Quantity
+from vitpe_interp.reports.quantities import (
+    COST,
+    HEADS,
+    LEAK,
+    QUANTITIES,
+    QUESTIONS,
+    READ,
+    Difference,
+    Quantity,
+)
 from vitpe_interp.reports.text import clear_heads, peak, rows_of
 from vitpe_interp.reports.wording import (
     MIN_IMAGES,
@@ -19,19 +28,28 @@ from vitpe_interp.reports.wording import (
 from vitpe_interp.viz.page import cell_text
 
 _HEAD_LEVELS = (MIN_POSITIONAL_SCORE, 0.5)
+_MEANINGS = {
+    READ: "An R² of 1 means that a linear probe reads each token's row and column exactly.",
+    HEADS: "A score near 1 means that a head reads the same slots whatever they hold.",
+    COST: "A feature change near 1 means that the output becomes unrelated to what it was.",
+    LEAK: "The leak is the share of the patch features' variance that is set by the slot.",
+}
 
 
 def comparing_findings(result: Result) -> list[str]:
     """The clear differences between the models, and then where there is none."""
     sentences, alike, unjudged = [], [], []
-    for quantity in QUANTITIES:
-        differences = list(quantity.differences(result))
-        if clear := [each for each in differences if each.is_clear]:
-            sentences.append(" ".join(_ranking(result, quantity, clear)))
-        elif any(each.can_be_judged for each in differences):
-            alike.append(quantity.name)
-        elif differences:
-            unjudged.append(quantity.name)
+    for question, quantities in QUESTIONS.items():
+        opening = [question, _MEANINGS[question]]
+        for quantity in quantities:
+            differences = list(quantity.differences(result))
+            if clear := [each for each in differences if each.is_clear]:
+                sentences.append(" ".join([*opening, *_ranking(result, quantity, clear)]))
+                opening = []
+            elif any(each.can_be_judged for each in differences):
+                alike.append(quantity.name)
+            elif differences:
+                unjudged.append(quantity.name)
     if alike:
         sentences.append(f"No difference is both sure and large in: {listed(alike)}.")
     if unjudged:
@@ -62,7 +80,7 @@ def _gap(difference: Difference) -> str:
 def comparing_table(result: Result, intervals: bool = True) -> pd.DataFrame:
     """A row of text for each quantity that some model has, and a column for each model."""
     lines = {}
-    for quantities in QUESTIONS.values():
+    for question, quantities in QUESTIONS.items():
         for quantity in quantities:
             lines[quantity.name] = {
                 name: with_interval(each, quantity.style)
@@ -70,7 +88,7 @@ def comparing_table(result: Result, intervals: bool = True) -> pd.DataFrame:
                 else f"{each.value:z{quantity.style}}"
                 for name, each in quantity.readings(result).items()
             }
-        if quantities[0].metric == "positional_score":
+        if question == HEADS:
             lines |= _head_lines(result)
     rows = [
         [label, *(cell_text(cells.get(name)) for name in result.models)]

@@ -116,14 +116,18 @@ def _leak(condition: str) -> Quantity:
     return Quantity(name, "pos_variance_no_outliers", condition, 1, ".1%", 0.02, less_chance=True)
 
 
+READ = "Where can position be read?"
+HEADS = "Which heads use it?"
+COST = "What does removing it cost?"
+LEAK = "How much leaks into the output?"
 QUESTIONS = {
-    "Where can position be read?": (
+    READ: (
         Quantity("Probe R² at the input", "probe_r2", "permuted", 0),
         Quantity("Probe R² halfway", "probe_r2", "permuted", 0.5),
         Quantity("Probe R² at the output", "probe_r2", "permuted", 1),
     ),
-    "Which heads use it?": (_heads("early", (0, 0.5)), _heads("late", (0.5, 1))),
-    "What does removing it cost?": (
+    HEADS: (_heads("early", (0, 0.5)), _heads("late", (0.5, 1))),
+    COST: (
         Quantity("Top-1 accuracy (intact)", "accuracy", "intact", style=".1%", matters=0.02),
         Quantity("Share of top-1 lost with no PE", "fragility", "no PE", style=".1%"),
         Quantity(
@@ -131,6 +135,6 @@ QUESTIONS = {
         ),
         Quantity("Feature change with no PE (raw)", "feature_change", "no PE", 1),
     ),
-    "How much leaks into the output?": (_leak("intact"), _leak("permuted")),
+    LEAK: (_leak("intact"), _leak("permuted")),
 }
 QUANTITIES = [quantity for quantities in QUESTIONS.values() for quantity in quantities]

@@ -1,5 +1,6 @@
 """Charts of a table's values with their intervals: across depth, and side by side."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ from vitpe_interp.viz.tables import (
     table_of,
 )
 
+_LONG_NAME = 26  # letters; a model's hub id is often longer
+_LEGEND_LINE = 0.2  # inches
 _CHANCE: dict[str, Any] = {"color": GREY, "linestyle": ":", "linewidth": 1.3, "zorder": 1.5}
 _ABOVE: dict[str, Any] = {
     **{"xytext": (0, 6), "textcoords": "offset points", "ha": "center", "fontsize": "small"},
@@ -92,7 +95,8 @@ def curves(
         rows = rows[rows["head"].isna()]
     require_one_row_each(rows, [by, "layer"])
 
-    ax = one_axes(ax)
+    legend_below = ax is None and by == "model" and max(map(len, look)) > _LONG_NAME
+    ax = one_axes(ax, (PANEL[0], PANEL[1] + legend_below * _LEGEND_LINE * (len(look) + 1)))
     entries: dict[str, Artist] = {}
     for name, line in rows.sort_values("layer").groupby(by, dropna=False):
         name, layers = name_of(by, name), _numbers(line, across)
@@ -114,7 +118,8 @@ def curves(
     sites = rows["site"].dropna().unique() if "site" in rows else []
     tidy(ax, metric_label(across) + (f" ({sites[0]})" if len(sites) == 1 else ""), label)
     _say_if_empty(ax, rows)
-    add_legend(ax, entries)
+    below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2)}
+    add_legend(ax, entries, **(below if legend_below else {}))
     return ax
 
 
@@ -132,6 +137,9 @@ def intervals(
     """One value for each condition with its 95% interval, as for accuracy or fragility.
 
     The arguments are those of `curves`. `layer` picks one layer of a metric that has several.
+
+    Returns:
+        The axes.
     """
     table, by = table_of(table), by or _lines_of(table)
     look, rows = (
@@ -141,7 +149,8 @@ def intervals(
     rows = select(rows, metric, layer=layer) if by != "layer" else rows
     require_one_row_each(rows, [by])
     names = names_in(rows, by)
-    ax = one_axes(ax, (PANEL[0], 1.1 + 0.35 * len(names)))
+    is_wide = by == "model" and max(map(len, names)) > _LONG_NAME
+    ax = one_axes(ax, (PANEL[0] + 1.6 * is_wide, 1.1 + 0.35 * len(names)))
     parts = (_numbers(rows, column) for column in ("value", "low", "high"))
     for y, (name, value, low, high) in enumerate(zip(names, *parts, strict=True)):
         colour = look[name].color
@@ -153,7 +162,8 @@ def intervals(
         places = np.arange(len(names))
         marks = ax.vlines(_numbers(rows, "chance"), places - 0.5, places + 0.5, **_CHANCE)
         add_legend(ax, {"chance": marks}, loc="lower right", bbox_to_anchor=(1, 1), borderpad=0)
-    ax.set_yticks(range(len(names)), names, **AS_TEXT)
+    ticks = [textwrap.fill(name, _LONG_NAME) for name in names] if is_wide else names
+    ax.set_yticks(range(len(names)), ticks, **AS_TEXT)
     ax.set_ylim(len(names) - 0.5, -0.7)
     ax.margins(x=0.1)
     tidy(ax, metric_label(metric), "")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -18,7 +19,7 @@ from vitpe_interp.viz.offsets import attention_by_offset, measured_heads
 from vitpe_interp.viz.page import cell_text
 from vitpe_interp.viz.probes import probe_map, probe_predictions
 from vitpe_interp.viz.similarity import N_LAYERS_SHOWN, similarity_matrices
-from vitpe_interp.viz.style import AS_TEXT, PANEL, new_figure, set_title
+from vitpe_interp.viz.style import AS_TEXT, PANEL, add_legend, new_figure, set_title
 from vitpe_interp.viz.tables import compares_models, has, table_of
 
 _COLUMNS = 3
@@ -62,11 +63,27 @@ def overview(result: Any) -> Figure:
     for index, panel in enumerate(panels):
         ax = panel.draw(ax=figure.add_subfigure(places[divmod(index, columns)]).add_subplot())
         set_title(ax, ax.get_title(), panel.title)
+    if compares_models(result):
+        _share_one_legend(figure)
     for index, block in enumerate(blocks, len(rows)):
         part = figure.add_subfigure(places[index, :])
         block.draw(ax=part.subplots(*block.shape, squeeze=False))
         part.suptitle(block.title, fontsize="medium", **AS_TEXT)
     return figure
+
+
+def _share_one_legend(figure: Figure) -> None:
+    """Above all the panels, since models' names are long enough to hide the lines."""
+    entries: dict[str, Artist] = {}
+    for ax in figure.axes:
+        if (legend := ax.get_legend()) is not None:
+            handles = zip(legend.get_texts(), legend.legend_handles, strict=True)
+            entries |= {text.get_text(): handle for text, handle in handles if handle is not None}
+            legend.remove()
+    entries = dict(sorted(entries.items(), key=lambda entry: entry[0] == "chance"))
+    n_columns = round(figure.get_figwidth() / PANEL[0])
+    if entries:
+        add_legend(figure, entries, loc="outside upper center", ncols=n_columns)
 
 
 def _groups(table: pd.DataFrame) -> Iterator[tuple[str, dict[str, Any], pd.DataFrame]]:
