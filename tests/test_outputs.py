@@ -11,7 +11,7 @@ import pytest
 import vitpe_interp as vi
 from tests.helpers import noise_images, small_model
 from vitpe_interp.cli.main import app, main
-from vitpe_interp.reports import report as reports
+from vitpe_interp.reports import plan as reports
 from vitpe_interp.studies import runner
 from vitpe_interp.training import loop
 from vitpe_interp.viz import page
