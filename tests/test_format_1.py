@@ -69,6 +69,7 @@ FIRST_FIELDS = {
     "AblatePE": "d58617",
     "Accuracy": "364e5b",
     "AttentionByOffset": "55f9b2",
+    "FeatureChange": "485b1c",
     "AttentionDistance": "55f9b2",
     "AttentionEntropy": "55f9b2",
     "AttentionSinks": "2b9608",

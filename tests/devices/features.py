@@ -272,6 +272,7 @@ METRICS = [
     *(vi.Accuracy(), vi.Loss(), vi.CKA(), vi.NeighbourhoodPreservation(k=3)),
     *(vi.AttentionByOffset(), vi.AttentionDistance(), vi.AttentionEntropy(), vi.AttentionSinks()),
     *(vi.PositionalScore(), vi.PositionalComponents(), vi.PositionProbe()),
+    *(vi.FeatureChange(), vi.EffectiveRank(region=vi.Region(rows=0), variant="top")),
 ]
 
 

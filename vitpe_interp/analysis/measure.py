@@ -84,12 +84,12 @@ def measure(
         ```
     """
     images, metrics = load_images(images), _checked_metrics(metrics)
-    chosen, models = _checked_conditions(conditions), _checked_models(model, device)
+    chosen, models = _checked_conditions(conditions), checked_models(model, device)
 
     def run(loaded: Mapping[str | None, HookedViT]) -> dict[Any, Result]:
         jobs = {}
         for label, each in loaded.items():
-            with _about_model(label):
+            with about_model(label):
                 jobs[label] = Measurement(each, images, metrics, chosen, seed, size)
         stream = (batch_size, size, seed, per_image, skip_unreadable, progress)
         skipped = _sweep(jobs, images, any(metric.fits for metric in metrics), *stream)
@@ -127,7 +127,7 @@ def _sweep(
             mine = order[rank::n_ranks]
             for xs, batch in shared_batches(models, images, batch_size, mine, on_unreadable, size):
                 for (label, job), x in zip(jobs.items(), xs, strict=True):
-                    with _about_model(label):
+                    with about_model(label):
                         job.update(x, batch_info(images, batch, stage, x.device, per_image))
                 bar.update(len(batch.ids))
     skipped = sorted(name for names in distributed.gather(skipped) for name in names)
@@ -137,7 +137,7 @@ def _sweep(
 
 
 @contextmanager
-def _about_model(label: str | None) -> Iterator[None]:
+def about_model(label: str | None) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
@@ -146,7 +146,7 @@ def _about_model(label: str | None) -> Iterator[None]:
         raise
 
 
-def _checked_models(given: Any, device: object) -> dict[str | None, Model]:
+def checked_models(given: Any, device: object) -> dict[str | None, Model]:
     """By label, which is None for a single model."""
     if isinstance(given, list | tuple):
         if not all(isinstance(name, str | PathLike) for name in given):

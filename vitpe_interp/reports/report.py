@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, final
 
 from vitpe_interp import storage
-from vitpe_interp.analysis.measure import Model, _about_model, _checked_models
+from vitpe_interp.analysis.measure import Model, about_model, checked_models
 from vitpe_interp.analysis.result import Result
 from vitpe_interp.analysis.result_files import RECORD
 from vitpe_interp.config import Size
@@ -111,7 +111,7 @@ def report(
     options: dict[str, Any] = {"seed": seed, "size": size, "batch_size": batch_size}
     options["skip_unreadable"] = skip_unreadable
     with reserve(out) as folder:
-        models, images = _checked_models(model, device), load_images(images)
+        models, images = checked_models(model, device), load_images(images)
         if len(models) == 1:
             ((label, given),) = models.items()
             loaded = _loaded(given, device, fast)
@@ -121,7 +121,7 @@ def report(
         else:
             results, left_out = {}, {}
             for label, given in models.items():
-                with _about_model(label):
+                with about_model(label):
                     loaded = _loaded(given, device, fast)
                     metrics = metrics_to_compare(loaded)
                     results[str(label)], own = measure_what_applies(
