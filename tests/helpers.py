@@ -26,6 +26,25 @@ SCHEMES = [
     "manifold",
 ]
 
+_NO_CLASS_TOKEN = {"class_token": False, "pooling": "mean"}
+# The options that set these families apart, for `small_model`.
+ENCODERS = {
+    "siglip": _NO_CLASS_TOKEN | {"pooling": "attention", "d_pool_mlp": 40},
+    "aimv2": _NO_CLASS_TOKEN | {"norm": "rms", "gated_mlp": True, "ln_patch": True},
+    "eva02": {
+        "pos_encoding": ("learned", "rope"),
+        "rope_style": "eva",
+        "rope_grid": 5,
+        "gated_mlp": True,
+        "ln_attn": True,
+        "ln_mlp": True,
+    },
+    "qwen": _NO_CLASS_TOKEN
+    | {"pos_encoding": ("learned", "rope"), "rope_style": "qwen", "window": 2, "global_layers": [1]}
+    | {"pooling": "merger", "d_merged": 24},
+    "windows with a class token": {"window": 2, "pos_encoding": ("learned", "relative")},
+}
+
 
 def small_model(pos_encoding="learned", seed=0, **settings):
     """A model on a 3×4 grid with every parameter random, since zeros and unit gains hide errors."""

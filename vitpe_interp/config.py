@@ -1,16 +1,18 @@
 """What a model is: its architecture, its position scheme, and how it expects its images."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from types import UnionType
-from typing import Any, Literal, Self, get_args, get_origin
+from typing import Any, Literal, Self
 
 from vitpe_interp.errors import require_choice, require_positive
+from vitpe_interp.field_types import normalise_fields, plain
 from vitpe_interp.token_layout import TokenLayout
 
 Size = int | Sequence[int]
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+Nonlinearity = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
+Pooling = Literal["class", "mean", "class_and_mean", "distilled", "attention", "merger"]
+RopeStyle = Literal["naver", "dinov3", "eva", "perception", "qwen", "pixtral"]
 
 _ADDED_LATER = {"added_later": True}  # at its default, such a field leaves stored hashes alone
 
@@ -22,33 +24,6 @@ def height_width(size: Size) -> tuple[int, int]:
         raise ValueError(f"A size is one number or (height, width), not {size!r}.")
     require_positive(height=sides[0], width=sides[1])
     return int(sides[0]), int(sides[1])
-
-
-def _normalise_fields(config: Any) -> None:
-    """Check each field's type and freeze lists, so that a config equals its JSON round trip."""
-    for spec in fields(config):
-        value = _plain(getattr(config, spec.name))
-        if get_origin(spec.type) is Literal:
-            require_choice(spec.name, value, get_args(spec.type))
-        elif not _is_a(value, spec.type):
-            kind = re.sub(r"<class '|'>|\w+\.", "", str(spec.type))
-            raise ValueError(f"{spec.name} must be {kind}, not {value!r}.")
-        object.__setattr__(config, spec.name, value)
-
-
-def _is_a(value: Any, kind: Any) -> bool:
-    """As `isinstance`, but an int is a float, a bool is no number, and a str is no sequence."""
-    if isinstance(kind, UnionType):
-        return any(_is_a(value, option) for option in get_args(kind))
-    if isinstance(value, bool | str):
-        return kind in (bool, str) and isinstance(value, kind)
-    return isinstance(value, int | float if kind is float else get_origin(kind) or kind)
-
-
-def _plain(value: Any) -> Any:
-    """Python's own numbers and tuples, in place of NumPy's and of lists."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,8 +52,8 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         if self.crop is not None:
-            object.__setattr__(self, "crop", height_width(_plain(self.crop)))
-        _normalise_fields(self)
+            object.__setattr__(self, "crop", height_width(plain(self.crop)))
+        normalise_fields(self)
         height_width(self.resize)
         if len(self.mean) != 3 or len(self.std) != 3 or 0 in self.std:
             raise ValueError("mean and std need a value for each of 3 channels, and no std is 0.")
@@ -99,25 +74,39 @@ class HookedViTConfig:
         pos_encoding: The name of a position scheme, or several names to combine them.
         prefix_position: Whether prefix tokens have a learned additive position, or zeros.
         causal: Hide later patches, in raster order, and all prefix tokens from each patch.
+        window: Patches read only those in their own square of this side, counted in patches from
+            the top left. Prefix tokens read, and are read by, all.
+        global_layers: The blocks that have no windows.
         table_grid: The grid at which learned tables are stored, if not the native one.
         table_antialias: Whether a table is resized with antialiasing, as timm does.
+        table_interpolation: How the `learned` table is resized.
+        table_align_corners: Whether its corner cells then stay the corner cells.
         table_init_std: The deviation of a new additive table.
+        sincos_style: `interleaved` alternates sines and cosines, row first. `mae` has the sines
+            and then the cosines, column first.
         rope_style: Whose pairing of channels and coordinates the rotary schemes follow.
         rope_base: The base of the rotary frequencies.
+        rope_grid: A grid whose extent rotary coordinates are scaled to, at every image size.
         max_offset: Where `relative` (default 2) and `relative_bias` (default none) clip offsets.
         alibi_slopes: One slope a head, in place of 2^(-8h/H).
         class_token: Whether there is a class token.
         distillation_token: Whether DeiT's distillation token follows it.
         n_registers: Number of register tokens, which follow those.
         pooling: What the head reads: the class token, the mean of the patches, both side by
-            side, (`distilled`) the class and distillation tokens side by side, or (`attention`)
-            what one learned query reads from all the tokens, as in SigLIP.
+            side, (`distilled`) the class and distillation tokens side by side, (`attention`) what
+            one learned query reads from all the tokens, as in SigLIP, or (`merger`) the mean of
+            what an MLP makes of each square of patches, as in Qwen.
         n_pool_heads: The heads of attention pooling, if not `n_heads`.
         d_pool_mlp: Width of the hidden layer of an MLP after attention pooling. 0 for none.
+        merge_size: The side of a merger's squares, in patches. It must divide every grid.
+        d_merged: Width of a merger's output, if not `d_model`.
         pool_before_norm: Pool first and apply `ln_final` to the pooled vector.
         d_projection: Width of a linear map of the pooled features, such as CLIP's image
             embedding, which the head then reads. 0 for none.
         norm: The kind of every norm: LayerNorm, or RMSNorm, which does not centre and has no bias.
+        ln_patch: Whether a norm follows the patch projection, before position is added.
+        ln_attn: Whether a norm of all heads' `z` together precedes attention's output map.
+        ln_mlp: Whether a norm of the hidden layer precedes an MLP's output map.
         ln_pre: Whether a LayerNorm precedes block 0.
         ln_final: Whether a LayerNorm follows the last block.
         ln_eps: The epsilon of every LayerNorm.
@@ -145,27 +134,42 @@ class HookedViTConfig:
     pos_encoding: str | Sequence[str] = "learned"
     prefix_position: Literal["learned", "zero"] = "learned"
     causal: bool = False
+    window: int | None = field(default=None, metadata=_ADDED_LATER)
+    global_layers: Sequence[int] = field(default=(), metadata=_ADDED_LATER)
     table_grid: Size | None = None
     table_antialias: bool = False
+    table_interpolation: Literal["bicubic", "bilinear"] = field(
+        default="bicubic", metadata=_ADDED_LATER
+    )
+    table_align_corners: bool = field(default=False, metadata=_ADDED_LATER)
     table_init_std: float = 0.2
-    rope_style: Literal["naver", "dinov3"] = "naver"
+    sincos_style: Literal["interleaved", "mae"] = field(
+        default="interleaved", metadata=_ADDED_LATER
+    )
+    rope_style: RopeStyle = "naver"
     rope_base: float = 100.0
+    rope_grid: Size | None = field(default=None, metadata=_ADDED_LATER)
     max_offset: int | None = None
     alibi_slopes: Sequence[float] | None = None
 
     class_token: bool = True
     distillation_token: bool = False
     n_registers: int = 0
-    pooling: Literal["class", "mean", "class_and_mean", "distilled", "attention"] = "class"
+    pooling: Pooling = "class"
     n_pool_heads: int | None = field(default=None, metadata=_ADDED_LATER)
     d_pool_mlp: int = field(default=0, metadata=_ADDED_LATER)
+    merge_size: int = field(default=1, metadata=_ADDED_LATER)
+    d_merged: int | None = field(default=None, metadata=_ADDED_LATER)
     pool_before_norm: bool = False
     d_projection: int = 0
     norm: Literal["layer", "rms"] = field(default="layer", metadata=_ADDED_LATER)
+    ln_patch: bool = field(default=False, metadata=_ADDED_LATER)
+    ln_attn: bool = field(default=False, metadata=_ADDED_LATER)
+    ln_mlp: bool = field(default=False, metadata=_ADDED_LATER)
     ln_pre: bool = False
     ln_final: bool = True
     ln_eps: float = 1e-6
-    activation: Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"] = "gelu"
+    activation: Nonlinearity = "gelu"
     gated_mlp: bool = False
     layer_scale: bool = False
     dropout: float = 0.0
@@ -179,37 +183,63 @@ class HookedViTConfig:
     provenance: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        _normalise_fields(self)
+        normalise_fields(self)
         if self.preprocessing is not None:
             object.__setattr__(self, "why_no_preprocessing", None)
-        sizes = ("patch_size", "d_model", "n_layers", "n_heads", "d_mlp")
-        require_positive(**{name: getattr(self, name) for name in sizes})
+        sizes = ("patch_size", "d_model", "n_layers", "n_heads", "d_mlp", "merge_size")
+        given = {
+            name: getattr(self, name) for name in (*sizes, "window", "n_pool_heads", "d_merged")
+        }
+        require_positive(**{name: size for name, size in given.items() if size is not None})
+        height_width(self.rope_grid or 1)
         self.grid_of(*height_width(self.image_size))
         schemes, slopes, names = self.schemes, self.alibi_slopes, self.class_names
         if self.d_model % self.n_heads:
             raise ValueError(f"n_heads={self.n_heads} does not divide d_model={self.d_model}.")
         if min(self.n_classes, self.n_registers, self.max_offset or 0) < 0:
             raise ValueError("n_classes, n_registers and max_offset cannot be negative.")
-        if self.d_projection < 0:
-            raise ValueError("d_projection cannot be negative.")
+        if min(self.d_projection, self.d_pool_mlp) < 0:
+            raise ValueError("d_projection and d_pool_mlp cannot be negative.")
+        if not set(self.global_layers) <= set(range(self.n_layers if self.window else 0)):
+            raise ValueError("global_layers needs a window, and layers from 0 to n_layers - 1.")
         if not 0 <= self.dropout < 1:
             raise ValueError(f"dropout must lie in [0, 1), not {self.dropout}.")
         if not (self.ln_eps >= 0 and self.rope_base > 0):
             raise ValueError("ln_eps cannot be negative, and rope_base must be above 0.")
         if len(set(schemes)) < len(schemes):
             raise ValueError(f"pos_encoding={self.pos_encoding!r} names a scheme twice.")
-        if self.pooling in ("class", "class_and_mean", "distilled") and not self.class_token:
-            raise ValueError(f"pooling={self.pooling!r} needs a class token. Use pooling='mean'.")
-        if self.pooling == "distilled" and not self.distillation_token:
-            raise ValueError("pooling='distilled' needs distillation_token=True.")
+        self._check_pooling()
         if slopes is not None and len(slopes) != self.n_heads:
             raise ValueError(f"Got {len(slopes)} alibi_slopes for {self.n_heads} heads.")
         if names is not None and len(names) != self.n_classes:
             raise ValueError(f"Got {len(names)} class_names for {self.n_classes} classes.")
 
+    def _check_pooling(self) -> None:
+        if self.pooling in ("class", "class_and_mean", "distilled") and not self.class_token:
+            raise ValueError(f"pooling={self.pooling!r} needs a class token. Use pooling='mean'.")
+        if self.pooling == "distilled" and not self.distillation_token:
+            raise ValueError("pooling='distilled' needs distillation_token=True.")
+        if self.pooling != "attention" and (self.n_pool_heads or self.d_pool_mlp):
+            raise ValueError("n_pool_heads and d_pool_mlp need pooling='attention'.")
+        if self.pooling != "merger" and (self.merge_size > 1 or self.d_merged):
+            raise ValueError("merge_size and d_merged need pooling='merger'.")
+        if self.pooling == "merger" and self.pool_before_norm:
+            raise ValueError("A merger follows the final norm, so pool_before_norm must be False.")
+        if self.d_model % (self.n_pool_heads or 1):
+            raise ValueError(f"n_pool_heads={self.n_pool_heads} does not divide d_model.")
+
     @property
     def d_head(self) -> int:
         return self.d_model // self.n_heads
+
+    @property
+    def size_step(self) -> int:
+        """The number of pixels that must divide an image's height and width."""
+        return self.patch_size * self.merge_size
+
+    def window_in(self, layer: int) -> int | None:
+        """The side of the windows of block `layer`, if it has any."""
+        return None if layer % self.n_layers in self.global_layers else self.window
 
     @property
     def n_prefix(self) -> int:
@@ -283,11 +313,12 @@ class HookedViTConfig:
 
     def grid_of(self, height: int, width: int) -> tuple[int, int]:
         """(rows, columns) of patches in an image of this size."""
-        patch = self.patch_size
-        if height % patch or width % patch or not height or not width:
-            near = [max(1, round(side / patch)) * patch for side in (height, width)]
+        patch, step = self.patch_size, self.size_step
+        if height % step or width % step or not height or not width:
+            near = [max(1, round(side / step)) * step for side in (height, width)]
+            what = "patch size" if step == patch else "merged patch size"
             raise ValueError(
-                f"The patch size {patch} does not divide an image of {height}×{width} pixels. "
+                f"The {what} {step} does not divide an image of {height}×{width} pixels. "
                 f"The nearest size that works is {near[0]}×{near[1]}."
             )
         return height // patch, width // patch

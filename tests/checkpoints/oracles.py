@@ -112,13 +112,18 @@ def _native_size(module):
 
 
 @torch.no_grad()
-def worst_error(model, module, x):
-    """The largest relative error among the output and the stream before and after each block."""
+def worst_error(model, module, x, output_of=output_of, as_ours=lambda stream: stream):
+    """The largest relative error among the output and the stream before and after each block.
+
+    `as_ours` brings the library's streams into our shape and order.
+    """
     expected = []
     handles = [
-        block.register_forward_hook(lambda _, inputs, out: expected.extend([inputs[0], out]))
+        block.register_forward_hook(
+            lambda _, inputs, out: expected.extend(map(as_ours, [inputs[0], out]))
+        )
         for block in module.modules()
-        if type(block).__name__.endswith(("Layer", "Block"))
+        if type(block).__name__.endswith(("Layer", "Block")) and type(block).__name__ != "MLPBlock"
     ]
     expected.append(output_of(module, x))
     for handle in handles:

@@ -23,6 +23,7 @@ from tests.checkpoints.oracles import (
     transformers_model,
     worst_error,
 )
+from tests.checkpoints.towers import OWN, QWEN3, TEXT, built, created, whole_model
 from tests.helpers import pixels
 
 REPO = "someone/model"
@@ -251,3 +252,31 @@ def test_a_bare_name_that_cannot_load(name, message, hub):
     with pytest.raises((OSError, ValueError), match=message):
         load(name)
     assert not hub.requests
+
+
+@pytest.mark.parametrize("kind", ["llava", "qwen"])
+def test_only_the_shards_that_hold_a_tower_are_downloaded(kind, hub, tmp_path):
+    if kind == "llava":
+        module = whole_model("LlavaForConditionalGeneration", "clip_vision_model")
+    else:
+        module = built("Qwen3VLForConditionalGeneration", vision_config=QWEN3, text_config=TEXT)
+    folder = save(module, tmp_path / "whole", max_shard_size=4000)
+    shard_of = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    needed = {
+        shard for key, shard in shard_of.items() if "vision_tower." in key or "visual." in key
+    }
+    assert needed < set(shard_of.values())
+    hub.publish(REPO, folder)
+    model = load(REPO)
+    assert {name for name in hub.downloads if name.endswith(".safetensors")} == needed
+    assert all(map(torch.equal, model.parameters(), vi.HookedViT.from_model(module).parameters()))
+    assert load(REPO, local_files_only=True).cfg == model.cfg
+
+
+def test_a_repository_of_open_clip_has_no_config_json(hub, tmp_path):
+    module, x = created(tmp_path / "clip", OWN)[0], pixels(2, NATIVE)
+    commit = hub.publish(REPO, tmp_path / "clip")
+    for offline in (False, True):
+        model = load(f"hf-hub:{REPO}", local_files_only=offline)
+        assert model.cfg.provenance["commit"] == commit
+        torch.testing.assert_close(model(x), module.encode_image(x), atol=1e-4, rtol=0)

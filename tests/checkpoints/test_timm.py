@@ -25,6 +25,7 @@ from vitpe_interp.checkpoints.load import read_checkpoint
 
 VIT, ROPE = "vit_tiny_patch16_224", "vit_small_patch16_rope_224"
 DISTILLED, DINOV3 = "deit_tiny_distilled_patch16_224", "vit_small_patch16_dinov3"
+SIGLIP, PERCEPTION = "vit_base_patch16_siglip_224", "vit_pe_core_base_patch16_224"
 CASES = [
     (VIT, {}),
     (VIT, {"num_classes": 0, "qkv_bias": False, "proj_bias": False}),
@@ -48,6 +49,17 @@ CASES = [
     (DINOV3, {"num_classes": 0}),
     (DINOV3, {"global_pool": "token", "swiglu_mlp": True}),
     ("vit_small_plus_patch16_dinov3_qkvb", {}),
+    (SIGLIP, {"num_classes": 0}),
+    (SIGLIP, {"act_layer": "gelu_tanh", "fc_norm": True}),
+    (VIT, {"global_pool": "map", "pool_include_prefix": True, "norm_layer": "rmsnorm"}),
+    (VIT, {"scale_attn_norm": True, "scale_mlp_norm": True, "embed_norm_layer": "layernorm"}),
+    ("aimv2_large_patch14_224", {"num_classes": 0}),
+    ("eva02_tiny_patch14_224", {}),
+    ("eva02_base_patch14_224", {"ref_feat_shape": (3, 5)}),
+    ("eva02_base_patch16_clip_224", {}),
+    (PERCEPTION, {}),
+    ("vit_pe_lang_large_patch14_448", {"num_classes": 0}),
+    (ROPE, {"rope_grid_indexing": "ij", "rope_rotate_half": True}),
 ]
 
 
@@ -70,6 +82,21 @@ def test_a_model_whose_native_size_is_not_square(name, tmp_path):
     model = vi.HookedViT.from_pretrained(save(module, tmp_path))
     assert model.cfg.grid == (3, 7)
     assert worst_error(model, module, pixels(2, WIDE)) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", [PERCEPTION, "eva02_base_patch16_clip_224"])
+def test_an_image_embedding_is_not_logits(name):
+    module = timm_model(name, num_classes=512)
+    model = vi.HookedViT.from_model(module)
+    assert (model.cfg.n_classes, model.cfg.d_projection) == (0, 512)
+    assert worst_error(model, module, pixels(2, NATIVE)) < TOLERANCE
+
+
+def test_a_size_that_the_patch_does_not_divide_loses_the_same_edge():
+    module, x = timm_model(SIGLIP, img_size=18), pixels(2, (18, 18))
+    model = vi.HookedViT.from_model(module)
+    assert model.cfg.image_size == (16, 16)
+    torch.testing.assert_close(model(x[..., :16, :16]), module(x), atol=1e-4, rtol=0)
 
 
 def test_a_module_made_without_the_registry():
@@ -101,22 +128,21 @@ def test_a_head_replaced_for_fine_tuning(tmp_path):
     ("name", "options", "named"),
     [
         (VIT, {"qk_norm": True}, "qk_norm"),
-        (VIT, {"scale_attn_norm": True}, "scale_attn_norm"),
-        (VIT, {"scale_mlp_norm": True}, "scale_mlp_norm"),
-        (VIT, {"global_pool": "map"}, "global_pool='map'"),
+        (VIT, {"global_pool": "map"}, "pool_include_prefix=False"),
+        (VIT, {"global_pool": "prr"}, "attn_pool='AttentionPoolPrr'"),
+        (PERCEPTION, {"swiglu_mlp": True}, "More than one activation"),
+        (VIT, {"img_size": 18, "dynamic_img_pad": True}, "dynamic_img_pad"),
         (VIT, {"global_pool": "max"}, "global_pool='max'"),
         (VIT, {"global_pool": ""}, "global_pool=''"),
         (VIT, {"global_pool": "avg", "pool_include_prefix": True}, "pool_include_prefix"),
         (VIT, {"act_layer": "mish"}, "act_layer='Mish'"),
-        (VIT, {"norm_layer": "rmsnorm"}, "norm_layer='RmsNorm'"),
-        (VIT, {"embed_norm_layer": "layernorm"}, "embed_norm_layer"),
+        (VIT, {"norm_layer": "simplenorm"}, "norm_layer='SimpleNorm'"),
+        (VIT, {"embed_norm_layer": "rmsnorm"}, "More than one kind of norm"),
         (VIT, {"block_fn": ResPostBlock}, "block_fn='ResPostBlock'"),
         (VIT, {"mlp_layer": GluMlp}, "gate_last"),
         (VIT, {"in_chans": 1}, "in_chans"),
         (VIT, {"patch_size": (4, 2)}, "patch_size"),
-        (ROPE, {"rope_grid_indexing": "ij"}, "grid_indexing"),
-        (ROPE, {"ref_feat_shape": 2}, "ref_feat_shape"),
-        (ROPE, {"rope_grid_offset": 1.0}, "grid_offset"),
+        (ROPE, {"rope_grid_offset": 0.5}, "grid_offset"),
         (ROPE, {"rope_rotate_half": True}, "rotate_half"),
         (ROPE, {"use_post_norm": True}, "EvaBlockPostNorm"),
         (ROPE, {"use_fc_norm": True, "use_post_transformer_norm": True}, "use_fc_norm"),

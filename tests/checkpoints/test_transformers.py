@@ -107,7 +107,7 @@ def test_a_backbone_loaded_out_of_a_larger_checkpoint(task, backbone, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["vit", "deit", "dinov2", "dinov2_with_registers", "dinov3_vit", "beit", "clip_vision_model"],
+    sorted(FAMILIES.keys() - {"clip", "siglip", "aimv2"}),  # those three hold a vision config
 )
 def test_options_left_out_of_a_config_default_as_in_transformers(name):
     theirs = transformers.AutoConfig.for_model(name).to_dict()

@@ -6,13 +6,14 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.helpers import SCHEMES, pixels, small_model
+from tests.helpers import ENCODERS, SCHEMES, pixels, small_model
 
 VARIANTS = {name: {"pos_encoding": name} for name in SCHEMES} | {
     "combined": {"pos_encoding": ("learned", "rope", "relative", "conv", "manifold")},
     "dino": {"layer_scale": True, "gated_mlp": True, "n_registers": 2, "ln_pre": True},
     "pooled": {"pooling": "mean", "pool_before_norm": True, "class_token": False},
     "causal": {"causal": True, "pos_encoding": "none"},
+    **ENCODERS,
 }
 
 
@@ -41,7 +42,7 @@ def test_every_point_fires_once_in_the_listed_order_with_the_listed_axes(model):
     sizes = {"batch": 3, "patch": 12, "head": 2, "d_head": 16, "d_model": 32, "d_mlp": 48}
     sizes |= dict.fromkeys(["token", "query", "key"], 12 + model.cfg.n_prefix)
     sizes |= {"channel": 3, "height": 12, "width": 16, "coordinate": 2, "pair": 8}
-    sizes |= {"one": 1, "pooled": 1}
+    sizes |= {"one": 1, "pooled": 1, "merged": 12, "d_merged": 24}
     for hook, shape in fired:
         assert shape == tuple(sizes[axis] for axis in hook.axes), hook.name
 
@@ -108,7 +109,8 @@ def test_the_stream_is_the_sum_of_what_is_written(model):
         assert torch.equal(cache["resid_mid", layer], mid)
         post = mid + cache["mlp_out", layer] + cache.get(("pos_out", layer), 0)
         assert torch.equal(cache["resid_post", layer], post)
-        heads = cache["result", layer].sum(2) + block.attn.out.bias
+        no_heads = block.attn.combine(torch.zeros(2, 16))  # the biases
+        heads = cache["result", layer].sum(2) + no_heads
         gain = 1 if block.attn_gain is None else block.attn_gain
         torch.testing.assert_close(cache["attn_out", layer], heads * gain)
 

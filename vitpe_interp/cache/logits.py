@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from vitpe_interp.cache.recorder import PosSlice
 from vitpe_interp.cache.stacks import Stacks, sliced, sums_to
 from vitpe_interp.errors import NotApplicableError, require_choice
+from vitpe_interp.hooks.run import Run
 from vitpe_interp.memory import require_memory
 from vitpe_interp.model.linear import Linear
 from vitpe_interp.model.pooling import Pool
@@ -55,6 +56,9 @@ class ActivationCache(Stacks):
             batch_slice: The images to keep.
             incl_bias: End with a row for the biases of the LayerNorm and the head, which belong
                 to no component. The rows of a whole decomposition then sum to the logit.
+
+        Raises:
+            NotApplicableError: If the readout is not linear, as with attention pooling or a merger.
         """
         head, classes = self._head(), self._classes(tokens)
         self._require_linear_readout()
@@ -107,8 +111,12 @@ class ActivationCache(Stacks):
             require_memory(n_bytes, stack.device, "This logit lens", "Pass classes=.")
         depths = []
         for stream in streams:
-            read = self._patch_logits if per_patch else model.unembed
-            logits = read(stream.to(model.device))
+            stream = stream.to(model.device)
+            logits = (
+                self._patch_logits(stream)
+                if per_patch
+                else model.unembed(stream, Run(stream, self.layout))
+            )
             if chosen is not None:
                 logits = logits[torch.arange(len(chosen), device=chosen.device), ..., chosen]
             depths.append(logits.to(stack.device))
@@ -118,9 +126,11 @@ class ActivationCache(Stacks):
     def _patch_logits(
         self, stream: Float[Tensor, "batch token d_model"]
     ) -> Float[Tensor, "batch rows columns n_classes"]:
-        """The readout of each patch, as a stream whose prefix and only patch are all that patch."""
+        """The readout of each patch, as a stream of the fewest tokens, all of them that patch."""
         alone = stream[:, self.layout.patches].flatten(0, 1)[:, None]
-        logits = self.model.unembed(alone.expand(-1, self.n_prefix + 1, -1))
+        smallest = self.layout.on((self.model.cfg.merge_size, self.model.cfg.merge_size))
+        alone = alone.expand(-1, smallest.n_tokens, -1)
+        logits = self.model.unembed(alone, Run(alone, smallest))
         return logits.reshape(len(stream), *self.grid, -1)
 
     def _head(self) -> Linear:

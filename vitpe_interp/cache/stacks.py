@@ -235,7 +235,10 @@ class Stacks(CacheEntries):
             results = widened(sliced(self[name], -3, pos_slice))
         else:
             results = block.attn.head_results(widened(sliced(self["z", layer], -3, pos_slice)))
-        parts = [*results.unbind(-2), block.attn.out.bias.to(results)]
+        bias = block.attn.out.bias.to(results)
+        if (norm := block.attn.ln) is not None:
+            bias = bias + block.attn.out.weight.to(results) @ norm.bias.to(results)
+        parts = [*results.unbind(-2), bias]
         return parts if block.attn_gain is None else [x * block.attn_gain.to(x) for x in parts]
 
     def _stacked(

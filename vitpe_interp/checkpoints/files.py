@@ -24,7 +24,7 @@ WEIGHT_FILES = (
 )
 
 FOR_BARE_WEIGHTS = (
-    "Weights alone do not tell the architecture: build the model with timm or transformers, load "
+    "Weights alone do not tell the architecture: build the model with its own library, load "
     "the state dict into it, and call HookedViT.from_model(module, preprocessing=...)."
 )
 
@@ -52,16 +52,29 @@ class Files(ABC):
             f"{self} is not a whole checkpoint: it has no {' or '.join(names)}."
         )
 
-    def tensors(self, *names: str) -> dict[str, Tensor]:
-        """Every tensor in the first of `names`, a file of weights or an index of shards."""
-        path = self.require(*names)
-        if path.suffix != ".json":
-            return _read_weights(path)
-        shard_of = read_json(path).get("weight_map")
-        if not isinstance(shard_of, dict):
-            raise ValueError(f"{path} is damaged: it has no weight_map.")
-        shards = [self.require(name) for name in sorted(set(shard_of.values()))]
-        return {key: tensor for shard in shards for key, tensor in _read_weights(shard).items()}
+    def tensors(self, *names: str, under: str | re.Pattern[str] = "") -> dict[str, Tensor]:
+        """The tensors in the first of `names`, a file of weights or an index of shards.
+
+        `under` keeps those whose keys begin with that pattern, and takes it off them. A shard that
+        holds none of those is neither downloaded nor read.
+        """
+        shards = [self.require(*names)]
+        if shards[0].suffix == ".json":
+            shard_of = read_json(shards[0]).get("weight_map")
+            if not isinstance(shard_of, dict):
+                raise ValueError(f"{shards[0]} is damaged: it has no weight_map.")
+            needed = {
+                shard
+                for key, shard in shard_of.items()
+                if re.match(under, _WRAPPER_PREFIXES.sub("", key))
+            }
+            shards = [self.require(name) for name in sorted(needed)]
+        return {
+            key[prefix.end() :]: tensor
+            for shard in shards
+            for key, tensor in _read_weights(shard).items()
+            if (prefix := re.match(under, key))
+        }
 
 
 @final

@@ -61,12 +61,14 @@ class PoolLayout:
     """A family's name for each part of its attention pooling.
 
     Attributes:
-        qkv: The projections of the query, keys and values, fused or apart. If the query has none,
-            just `kv`.
+        qkv: One fused projection of the query, keys and values.
+        q: Without that, the query's own projection, if it has one.
+        kv: And that of the keys and values, fused or apart.
     """
 
     query: str
-    qkv: tuple[str, ...] = ()
+    qkv: str = ""
+    q: str = ""
     kv: tuple[str, ...] = ()
     out: str
     ln: str = ""
@@ -79,10 +81,12 @@ class Layout:
     """A family's name for each of our parts. Parts that a config does not have are not read.
 
     Attributes:
+        n_frames: How many equal frames a patch projection made for video takes an image as.
         block: What precedes the names from `ln1` to `gains`, with `{}` for the layer.
         qkv: One fused projection, or three.
         up: One projection; in a gated MLP the activated one and the linear one, fused or apart.
         table_skips_registers: Whether the position table has no rows for the registers.
+        merger: The two maps of a merger.
         head: One head, or DeiT's two, whose logits are averaged.
         position: Reads the weights of position schemes other than `learned`.
         absent: Patterns of the biases that the model does not have. They become zeros.
@@ -90,7 +94,9 @@ class Layout:
     """
 
     patch_embed: str
-    class_token: str
+    n_frames: int | None = None
+    ln_patch: str = ""
+    class_token: str = ""
     distillation_token: str = ""
     registers: str = ""
     token_axes: tuple[int, ...] = (1, 1)
@@ -102,14 +108,17 @@ class Layout:
     block: str
     ln1: str
     qkv: tuple[str, ...]
+    ln_attn: str = ""
     out: str
     ln2: str
     up: tuple[str, ...]
+    ln_mlp: str = ""
     down: str
     gains: tuple[str, ...] = ()
 
-    ln_final: str
+    ln_final: str = ""
     pool: PoolLayout | None = None
+    merger: tuple[str, ...] = ()
     head: tuple[str, ...] = ()
     projection: str = ""
     position: Callable[[HookedViTConfig, Stored], Weights] | None = None
@@ -145,8 +154,12 @@ def _norm(cfg: HookedViTConfig, stored: Stored, ours: str, theirs: str, width: i
 
 def _embedding(cfg: HookedViTConfig, layout: Layout, stored: Stored) -> Weights:
     width, patch = cfg.d_model, cfg.patch_size
-    kernel, bias = stored.affine([layout.patch_embed], width, 3, patch, patch)
-    weights = _module("patch_embed", (kernel.flatten(1), bias))
+    frames = () if layout.n_frames is None else (layout.n_frames,)
+    kernel, bias = stored.affine([layout.patch_embed], width, 3, *frames, patch, patch)
+    still = widened(kernel).sum(2) if frames else kernel
+    weights = _module("patch_embed", (still.flatten(1), bias))
+    if cfg.ln_patch:
+        weights |= _norm(cfg, stored, "ln_patch", layout.ln_patch)
 
     tokens = [torch.empty(0, width, dtype=kernel.dtype)]
     if cfg.class_token:
@@ -186,6 +199,10 @@ def _block(cfg: HookedViTConfig, layout: Layout, stored: Stored, prefix: str) ->
     weight, bias = affine(layout.up, len(ours) * hidden, width)
     for name, *parameters in zip(ours, weight.split(hidden), bias.split(hidden), strict=True):
         weights |= _module(name, parameters)
+    if cfg.ln_attn:
+        weights |= _norm(cfg, stored, "attn.ln", prefix + layout.ln_attn)
+    if cfg.ln_mlp:
+        weights |= _norm(cfg, stored, "mlp.ln", prefix + layout.ln_mlp, hidden)
     if cfg.layer_scale:
         for name, theirs in zip(("attn_gain", "mlp_gain"), layout.gains, strict=True):
             weights[name] = stored.take(prefix + theirs, width)
@@ -195,13 +212,14 @@ def _block(cfg: HookedViTConfig, layout: Layout, stored: Stored, prefix: str) ->
 def _attention_pool(cfg: HookedViTConfig, layout: PoolLayout, stored: Stored) -> Weights:
     width, hidden = cfg.d_model, cfg.d_pool_mlp
     query = stored.take(layout.query, 1, 1, width).flatten()
+    q = stored.affine([layout.q], width, width) if layout.q else None
     if layout.qkv:
-        weight, bias = stored.affine(layout.qkv, 3 * width, width)
-        # The query is the same for every image, so it is projected once, here.
-        query = widened(weight[:width]) @ widened(query) + bias[:width]
-        kv = weight[width:], bias[width:]
+        weight, bias = stored.affine([layout.qkv], 3 * width, width)
+        q, kv = (weight[:width], bias[:width]), (weight[width:], bias[width:])
     else:
         kv = stored.affine(layout.kv, 2 * width, width)
+    if q is not None:  # the query is the same for every image, so it is projected once, here
+        query = widened(q[0]) @ widened(query) + q[1]
     weights = {"pool.query": query} | _module("pool.kv", kv)
     weights |= _module("pool.out", stored.affine([layout.out], width, width))
     if hidden:
@@ -219,6 +237,10 @@ def _readout(cfg: HookedViTConfig, layout: Layout, stored: Stored) -> Weights:
         assert layout.pool is not None
         weights |= _attention_pool(cfg, layout.pool, stored)
     width = cfg.d_model * (2 if cfg.pooling == "class_and_mean" else 1)
+    if cfg.pooling == "merger":
+        hidden, width = cfg.merge_size**2 * cfg.d_model, cfg.d_merged or cfg.d_model
+        weights |= _module("pool.up", stored.affine(layout.merger[:1], hidden, hidden))
+        weights |= _module("pool.down", stored.affine(layout.merger[1:], width, hidden))
     if cfg.pooling == "distilled":
         # The mean of two heads is one head on the two tokens side by side. With no heads, the
         # features are the mean of the two tokens.

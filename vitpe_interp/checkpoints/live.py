@@ -1,15 +1,28 @@
 """Live modules: taking off their wrappers, and refusing edits that a copy would silently lose."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
 from inspect import isfunction
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from vitpe_interp.checkpoints.files import FOR_BARE_WEIGHTS
+from vitpe_interp.checkpoints.layout import unsupported
+from vitpe_interp.config import Nonlinearity
 
-_LIBRARIES = ("torch", "timm", "transformers")
+_LIBRARIES = ("torch", "timm", "transformers", "torchvision", "open_clip")
+_ACTIVATIONS: dict[str, Nonlinearity] = {
+    "GELU": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "QuickGELU": "quick_gelu",
+    "ReLU": "relu",
+    "SiLU": "silu",
+    "Swish": "silu",
+}
+
+_Value = TypeVar("_Value")
 
 
 def library_of(code: object) -> str:
@@ -30,7 +43,7 @@ def unwrapped(module: Any) -> nn.Module:
                 return unwrapped(inner)
     if not isinstance(module, nn.Module):
         raise TypeError(
-            f"from_model takes a timm or transformers module, not {type(module).__name__}. A name "
+            f"from_model takes a PyTorch module, not {type(module).__name__}. A name "
             f"or a folder goes to from_pretrained. {FOR_BARE_WEIGHTS}"
         )
     return module
@@ -61,6 +74,51 @@ def require_no_added_code(module: nn.Module) -> None:
                     f"{_describe(path)} has its `{name}` replaced, which a copy cannot keep. "
                     f"Restore it with `del part.{name}`, and make the change with a hook instead."
                 )
+
+
+def kind(part: object) -> str:
+    """A part's class name. One from outside the known libraries gets its module's name too."""
+    cls = type(part)
+    return cls.__name__ if library_of(cls) in _LIBRARIES else f"{cls.__module__}.{cls.__name__}"
+
+
+def require_kind(option: str, part: object, *kinds: str) -> None:
+    if kind(part) not in kinds:
+        raise unsupported(option, kind(part))
+
+
+def require_parts(module: nn.Module, kinds: Mapping[str, str]) -> None:
+    """Refuse a part unless the first pattern of `kinds` that matches its path lists its class."""
+    for path, part in list(module.named_modules(remove_duplicate=False))[1:]:
+        known = next((names for key, names in kinds.items() if fnmatchcase(path, key)), "")
+        require_kind(f"Its {path}", part, *known.split())
+        if getattr(part, "add_zero_attn", False):
+            raise unsupported(f"Its {path}.add_zero_attn", True)
+
+
+def the_same(option: str, values: Iterable[_Value]) -> _Value:
+    """The one value that a setting has in all parts."""
+    found = list(dict.fromkeys(values))
+    if len(found) != 1:
+        raise unsupported(f"More than one {option}", found)
+    return found[0]
+
+
+def activation(part: nn.Module) -> Nonlinearity:
+    """Our name for an activation module."""
+    require_kind("act_layer", part, *_ACTIVATIONS)
+    return "gelu_tanh" if getattr(part, "approximate", None) == "tanh" else _ACTIVATIONS[kind(part)]
+
+
+def patch_size(conv: Any) -> int:
+    """The side of the patches that a convolution embeds."""
+    if conv.in_channels != 3:
+        raise unsupported("in_chans", conv.in_channels)
+    if conv.kernel_size[0] != conv.kernel_size[1]:
+        raise unsupported("patch_size", conv.kernel_size)
+    if conv.stride != conv.kernel_size or any(conv.padding):
+        raise unsupported("The patch projection's (stride, padding)", (conv.stride, conv.padding))
+    return int(conv.kernel_size[0])
 
 
 def require_fresh_buffers(path: str, part: nn.Module, reset_copy: Callable[[], nn.Module]) -> None:

@@ -3,7 +3,7 @@
 The weights may share memory with their file or module. The model that takes them makes the copy.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,21 +11,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from vitpe_interp.checkpoints import live, timm_families, timm_format
+from vitpe_interp.checkpoints import live, open_clip_format, timm_format, torchvision_format
 from vitpe_interp.checkpoints.files import ADAPTER, CONFIG, FOR_BARE_WEIGHTS, WEIGHT_FILES, Files
 from vitpe_interp.checkpoints.hub import Access
-from vitpe_interp.checkpoints.layout import Weights, unsupported
+from vitpe_interp.checkpoints.layout import Weights
 from vitpe_interp.checkpoints.names import locate, locate_registered, registered_config
 from vitpe_interp.checkpoints.native import is_native, read_native
 from vitpe_interp.checkpoints.processors import given_preprocessing, with_processor
+from vitpe_interp.checkpoints.support import model_type, supported_format, supported_library
 from vitpe_interp.checkpoints.transformers_format import FAMILIES, from_transformers, stored_form
+from vitpe_interp.checkpoints.vision_language import (
+    TOWER_PREFIX,
+    WHOLE_MODELS,
+    tower_config,
+    tower_of,
+    where_it_reads,
+)
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.storage import StrPath, read_json
-
-_SUPPORTED = (
-    "from transformers ViT (DINO too), DeiT, DINOv2, DINOv3, BEiT, MAE, I-JEPA, CLIP and SigLIP; "
-    "from timm VisionTransformer (DeiT too), the RoPE ViTs and DINOv3; and our own format"
-)
 
 
 def read_checkpoint(
@@ -41,17 +44,17 @@ def read_checkpoint(
     with _loading(str(name)):
         # An unsupported architecture is refused before its weights are downloaded.
         if config := registered_config(name):
-            _require_supported(config)
+            kind = supported_format(config)
             files = locate_registered(config, *where)
         else:
             files = locate(name, *where)
             config = _config_of(files)
-            _require_supported(config)
-        cfg, weights = _read(config, files)
+            kind = supported_format(config)
+        cfg, weights = _READERS[kind](config, files)
         if given is not None:
             cfg = cfg.with_preprocessing(given)
-        elif _is_transformers(config):
-            cfg = with_processor(cfg, files, FAMILIES[config["model_type"]].processor)
+        elif kind == "transformers":
+            cfg = with_processor(cfg, files, _processor_for(config["model_type"]))
     # A saved model may tell where it once came from, which is not where these files are.
     kept = {k: v for k, v in cfg.provenance.items() if k not in ("commit", "subfolder")}
     origin = {"source": str(name), **files.origin()} | (
@@ -61,32 +64,36 @@ def read_checkpoint(
 
 
 def read_module(module: nn.Module, preprocessing: object = None) -> tuple[HookedViTConfig, Weights]:
-    """The config of an unwrapped timm or transformers model, and its weights on the CPU."""
+    """The config of an unwrapped model of a known library, and its weights on the CPU."""
     model: Any = module
     given, name = given_preprocessing(preprocessing), type(model).__name__
     with _loading(name):
         live.require_no_adapter(model)
-        if not _is_supported(model):
-            raise _refusal(f"The class {type(model).__module__}.{name}", _way_in(model))
-        if name in timm_families.CLASSES:
+        library, source = supported_library(model), None
+        if library == "transformers":
+            source = model.config.name_or_path
+            cfg, weights = _from_transformers_module(model)
+        elif library == "timm":
             source = getattr(model, "pretrained_cfg", {}).get("architecture")
             cfg, weights = timm_format.from_timm(model, model.state_dict())
             timm_format.require_fresh_buffers(model)
+        elif library == "open_clip":
+            model = getattr(model, "visual", model)
+            cfg, weights = open_clip_format.from_open_clip(model)
         else:
-            source = model.config.name_or_path
-            cfg, weights = from_transformers(*stored_form(model))
-        live.require_no_added_code(model)
+            cfg, weights = torchvision_format.from_torchvision(model, preprocessing)
+        live.require_no_added_code(tower_of(model) if model_type(model) in WHOLE_MODELS else model)
         if given is not None:
             cfg = cfg.with_preprocessing(given)
-        elif source and name not in timm_families.CLASSES:
-            cfg = _with_processor_at(source, cfg, FAMILIES[_model_type(model)].processor)
-    return replace(cfg, provenance={"source": source or name}), weights
+        elif source and library == "transformers":
+            cfg = _with_processor_at(source, cfg, _processor_for(model_type(model)))
+    return replace(cfg, provenance={**cfg.provenance, "source": source or name}), weights
 
 
 def float_dtype(dtype: torch.dtype | str | None, weights: Weights) -> torch.dtype | None:
     """A dtype, its name, or "auto" for that of the stored weights."""
     if dtype == "auto":
-        return weights["patch_embed.weight"].dtype
+        return weights["prefix_tokens"].dtype
     found = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
     if dtype is None or found in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
         return found
@@ -94,7 +101,7 @@ def float_dtype(dtype: torch.dtype | str | None, weights: Weights) -> torch.dtyp
 
 
 def _config_of(files: Files) -> dict[str, Any]:
-    path = files.find(CONFIG)
+    path = files.find(CONFIG) or files.find(open_clip_format.CONFIG)
     config = read_json(path) if path else {}
     if not is_native(config) and files.find(ADAPTER):
         raise ValueError(
@@ -110,53 +117,45 @@ def _config_of(files: Files) -> dict[str, Any]:
     return config
 
 
-def _is_transformers(config: dict[str, Any]) -> bool:
-    return not (is_native(config) or config.get("architecture"))
+def _read_transformers(config: Mapping[str, Any], files: Files) -> tuple[HookedViTConfig, Weights]:
+    named = config.get("transformers_weights")  # transformers then reads no other file
+    names = [named] if named else WEIGHT_FILES
+    if config["model_type"] not in WHOLE_MODELS:
+        return from_transformers(config, files.tensors(*names))
+    cfg, weights = from_transformers(
+        tower_config(config), files.tensors(*names, under=TOWER_PREFIX)
+    )
+    return replace(cfg, provenance=where_it_reads(config, cfg.n_layers)), weights
 
 
-def _require_supported(config: dict[str, Any]) -> None:
-    if config.get("quantization_config"):
-        raise unsupported("quantization_config", config["quantization_config"])
-    if _is_transformers(config):
-        if "model_type" not in config:
-            raise _refusal(f"A {CONFIG} with neither a model_type nor an architecture")
-        if config["model_type"] not in FAMILIES:
-            raise _refusal(f"The model type {config['model_type']!r}")
-    elif not is_native(config) and not timm_format.is_vit(config["architecture"]):
-        raise _refusal(f"The timm architecture {config['architecture']!r}")
-
-
-def _read(config: dict[str, Any], files: Files) -> tuple[HookedViTConfig, Weights]:
-    if is_native(config):
-        return read_native(config, files)
-    if _is_transformers(config):
-        named = config.get("transformers_weights")  # transformers then reads no other file
-        return from_transformers(config, files.tensors(*[named] if named else WEIGHT_FILES))
+def _read_timm(config: Mapping[str, Any], files: Files) -> tuple[HookedViTConfig, Weights]:
     tensors = files.tensors(*WEIGHT_FILES, "pytorch_model.pth", "model.pth")
-    model = timm_format.skeleton(config, tensors)
-    if not _is_supported(model):
-        raise _refusal(f"The timm class {type(model).__name__}")
-    cfg, weights = timm_format.from_timm(model, tensors)
+    cfg, weights = timm_format.from_timm(timm_format.skeleton(config, tensors), tensors)
     # A timm model that transformers fine-tuned has this setting too.
     return replace(cfg, problem_type=config.get("problem_type") or cfg.problem_type), weights
 
 
-def _is_supported(module: nn.Module) -> bool:
-    """A subclass may compute anything, so only the libraries' own classes pass."""
-    library = live.library_of(type(module))
-    if library == "timm":
-        return type(module).__name__ in timm_families.CLASSES
-    return library == "transformers" and _model_type(module) in FAMILIES
+_READERS = {
+    "native": read_native,
+    "transformers": _read_transformers,
+    "timm": _read_timm,
+    "open_clip": open_clip_format.read_open_clip,
+}
 
 
-def _model_type(module: nn.Module) -> Any:
-    """That of the config's class. An instance keeps its file's, as with MAE in a `ViTModel`."""
-    return getattr(type(getattr(module, "config", None)), "model_type", None)
+def _from_transformers_module(model: Any) -> tuple[HookedViTConfig, Weights]:
+    if model_type(model) not in WHOLE_MODELS:
+        return from_transformers(*stored_form(model))
+    tower = tower_of(model)
+    if supported_library(tower) != "transformers":
+        raise ValueError("Its vision tower is not one of transformers. Pass that tower by itself.")
+    cfg, weights = from_transformers(*stored_form(tower))
+    return replace(cfg, provenance=where_it_reads(model.config.to_dict(), cfg.n_layers)), weights
 
 
-def _way_in(module: nn.Module) -> str:
-    inner = next((path for path, part in module.named_modules() if _is_supported(part)), None)
-    return f" Its part `{inner}` can go to from_model, without what is around it." if inner else ""
+def _processor_for(kind: str) -> str:
+    """The image processor that transformers assumes for a model type."""
+    return WHOLE_MODELS[kind].processor if kind in WHOLE_MODELS else FAMILIES[kind].processor
 
 
 def _with_processor_at(name_or_path: str, cfg: HookedViTConfig, kind: str) -> HookedViTConfig:
@@ -166,10 +165,6 @@ def _with_processor_at(name_or_path: str, cfg: HookedViTConfig, kind: str) -> Ho
     except (OSError, ValueError) as error:
         reason = f"The image processor at its name_or_path cannot be read. {error}"
         return replace(cfg, why_no_preprocessing=reason)
-
-
-def _refusal(what: str, advice: str = "") -> ValueError:
-    return ValueError(f"{what} is not supported.{advice} Supported are: {_SUPPORTED}.")
 
 
 @contextmanager

@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from vitpe_interp.checkpoints import torchvision_format
 from vitpe_interp.checkpoints.files import Files
 from vitpe_interp.checkpoints.layout import unsupported
+from vitpe_interp.checkpoints.live import library_of
 from vitpe_interp.config import HookedViTConfig, Preprocessing, Size, height_width
 from vitpe_interp.storage import read_json
 
@@ -23,7 +25,7 @@ _COMMON = {
     "image_std": 0.5,
 }
 _IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
-_OPENAI = {
+OPENAI = {
     "image_mean": (0.48145466, 0.4578275, 0.40821073),
     "image_std": (0.26862954, 0.26130258, 0.27577711),
 }
@@ -34,11 +36,19 @@ PROCESSORS: dict[str, dict[str, Any]] = {
     "ViT": _COMMON | {"resample": 2},
     "DeiT": _COMMON | {"size": 256, "do_center_crop": True},
     "Beit": _COMMON,
-    "Bit": _COMMON | _SHORT_SIDE | _OPENAI,
-    "CLIP": _COMMON | _SHORT_SIDE | _OPENAI,
+    "Bit": _COMMON | _SHORT_SIDE | OPENAI,
+    "CLIP": _COMMON | _SHORT_SIDE | OPENAI,
+    "Llava": _COMMON | _SHORT_SIDE | OPENAI,
     "Siglip": _COMMON | {"size": (224, 224), "default_to_square": False},
+    "Pixtral": _COMMON | OPENAI | {"patch_size": 16},
+    "Qwen2VL": _COMMON | OPENAI | {"patch_size": 14},
+    "Qwen2_5_VL": _COMMON | OPENAI | {"patch_size": 14},
     "DINOv3ViT": _COMMON | _IMAGENET | {"resample": 2},
 }
+# These choose a size for each image, and keep its aspect. We keep the aspect too, and crop.
+_AT_ANY_SIZE = ("Pixtral", "Qwen2VL", "Qwen2_5_VL")
+FIXED_GRID = 32  # patches a side
+
 _ONLY_VALUES = {"do_resize": True, "do_rescale": True, "do_pad": False, "use_square_size": False}
 _FILTERS: dict[int, Any] = dict(
     enumerate(["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"])
@@ -61,11 +71,13 @@ def given_preprocessing(given: Any) -> Preprocessing | None:
     """What a user passed as `preprocessing=`."""
     if given is None or isinstance(given, Preprocessing):
         return given
+    if library_of(type(given)) == "torchvision":
+        return torchvision_format.preprocessing(given)
     given = getattr(given, "image_processor", given)  # CLIP's processor holds a tokenizer too
     if not hasattr(given, "to_json_string"):
         raise TypeError(
-            "preprocessing is a vi.Preprocessing or an image processor of transformers, not "
-            f"{type(given).__name__}."
+            "preprocessing is a vi.Preprocessing, an image processor of transformers or weights of "
+            f"torchvision, not {type(given).__name__}."
         )
     return _parsed(json.loads(given.to_json_string()), type(given).__name__)
 
@@ -85,6 +97,12 @@ def _parsed(given: Mapping[str, Any], processor: str) -> Preprocessing:
     if processor not in PROCESSORS:
         raise unsupported("image_processor_type", kind or processor)
     options = PROCESSORS[processor] | {k: v for k, v in given.items() if v is not None}
+    if processor in _AT_ANY_SIZE:
+        if options["do_center_crop"]:
+            raise unsupported("The image processor's do_center_crop", True)
+        side = FIXED_GRID * height_width(_size("patch_size", options["patch_size"], square=True))[0]
+        # Their padding only fills out a batch of mixed sizes.
+        options |= _SHORT_SIDE | {"size": side, "crop_size": side, "do_pad": False}
     for option, only in _ONLY_VALUES.items():
         if options.get(option, only) != only:
             raise unsupported(f"The image processor's {option}", options[option])

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from vitpe_interp.checkpoints import live
-from vitpe_interp.checkpoints.layout import Weights, convert, listed, unsupported
-from vitpe_interp.checkpoints.timm_families import plan
-from vitpe_interp.config import HookedViTConfig, Preprocessing, height_width
+from vitpe_interp.checkpoints.layout import Layout, Weights, convert, listed, unsupported
+from vitpe_interp.checkpoints.timm_families import CLASSES, plan
+from vitpe_interp.config import HookedViTConfig, Preprocessing, Size, height_width
 
 _CLIP_EMBEDDING_WIDTHS = (512, 640, 768, 1024, 1280)
 
@@ -34,7 +34,7 @@ def skeleton(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> nn.Mod
     known = {spec.name: given[spec.name] for spec in fields(PretrainedCfg) if spec.name in given}
     arguments = dict(config.get("model_args") or {})
     pool = config.get("global_pool")
-    if "fc_norm.weight" in tensors and pool:
+    if pool and ("fc_norm.weight" in tensors or "attn_pool.latent" in tensors):
         arguments.setdefault("global_pool", pool)
     try:
         with torch.device("meta"):
@@ -47,32 +47,51 @@ def skeleton(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> nn.Mod
     return module
 
 
-def from_timm(model: Any, tensors: Mapping[str, Tensor]) -> tuple[HookedViTConfig, Weights]:
-    """Our config and weights, from a timm module and a state dict for it."""
+def checked_plan(
+    model: Any, tensors: Mapping[str, Tensor], added: Collection[str] = ()
+) -> tuple[dict[str, Any], Layout, Weights]:
+    """The settings, layout and tensors to convert, once the keys are `model`'s and `added`."""
+    live.require_kind("The timm class", model, *CLASSES)
     settings, layout = plan(model)
-    expected = model.state_dict().keys()
+    expected = model.state_dict().keys() | set(added)
     if missing := expected - tensors.keys():
         raise ValueError(f"These weights are missing: {listed(missing)}.")
     if extra := tensors.keys() - expected:
         raise ValueError(f"The architecture has no place for these weights: {listed(extra)}.")
+    return settings, layout, _with_fused_biases(tensors)
 
+
+def whole_patches(size: Size, patch_size: int, model: Any = None) -> tuple[int, int]:
+    """The part of an image that a patch projection reads: 378 of 384 pixels, in patches of 14."""
+    height, width = height_width(size)
+    if model and model.patch_embed.dynamic_img_pad and (height % patch_size or width % patch_size):
+        raise unsupported("At a size that the patch does not divide, dynamic_img_pad", True)
+    return height - height % patch_size, width - width % patch_size
+
+
+def from_timm(model: Any, tensors: Mapping[str, Tensor]) -> tuple[HookedViTConfig, Weights]:
+    """Our config and weights, from a timm module and a state dict for it."""
+    settings, layout, tensors = checked_plan(model, tensors)
     pretrained = getattr(model, "pretrained_cfg", None) or {}
     size = model.patch_embed.img_size
     if model.dynamic_img_size and not pretrained.get("fixed_input_size", True):
         size = pretrained["input_size"][1:]
     n_outputs = settings["n_classes"]
     names = _class_names(pretrained, n_outputs)
-    is_clip = "_clip_" in (pretrained.get("architecture") or "")
+    is_clip = any(
+        word in (pretrained.get("architecture") or "") for word in ("_clip_", "_pe_core_")
+    )
     if is_clip and names is None and n_outputs in _CLIP_EMBEDDING_WIDTHS:
         # timm stores CLIP's projection as a head, but an embedding is not logits.
         settings |= {"n_classes": 0, "d_projection": n_outputs}
         layout = replace(layout, projection="head")
-    cfg = HookedViTConfig(**settings, image_size=height_width(size), class_names=names)
+    read = whole_patches(size, settings["patch_size"], model)
+    cfg = HookedViTConfig(**settings, image_size=read, class_names=names)
     try:
-        cfg = replace(cfg, preprocessing=_preprocessing(pretrained, height_width(size)))
+        cfg = cfg.with_preprocessing(_preprocessing(pretrained, height_width(size)))
     except ValueError as error:
         cfg = replace(cfg, why_no_preprocessing=str(error))
-    return cfg, convert(cfg, layout, _with_fused_biases(tensors))
+    return cfg, convert(cfg, layout, tensors)
 
 
 def require_fresh_buffers(model: nn.Module) -> None:

@@ -1,7 +1,7 @@
 """What describes a family in transformers' format: a table of key names and a config mapping."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -21,12 +21,14 @@ class Family:
         root: What precedes the backbone's keys in a checkpoint with a head.
         processor: Its entry in `processors.PROCESSORS`, for a processor file that names no class.
         defaults: The options that `config.json` may leave out, where they differ from ViT's.
+        aliases: Its own name for each of ViT's options that it calls otherwise.
         plan: From options and stored tensors to the settings that are its own, and its layout.
     """
 
     root: str
     processor: str
     defaults: Options
+    aliases: Mapping[str, str] = field(default_factory=dict)
     plan: Callable[[Options, Tensors], Plan]
 
 

@@ -32,7 +32,12 @@ _ACTIVATIONS = {
 _CLASSIFIER = re.compile(
     r"(ViT|DeiT|Dinov2|Dinov2WithRegisters|Beit|IJepa|CLIP|Siglip)ForImageClassification(WithTeacher)?"
 )
-_SETTINGS_OF_PARTS = ("eps", "stride", "padding", "head_dim", "scale", "scaling", "is_causal")
+_SETTINGS_OF_PARTS = (
+    *("eps", "variance_epsilon", "approximate", "stride", "padding"),
+    *("num_heads", "head_dim", "scale", "scaling", "is_causal", "use_head"),
+    *("window_size", "fullatt_block_indexes", "spatial_merge_size", "attention_scaling"),
+    *("interpolation_mode", "interpolation_align_corners"),
+)
 
 
 def from_transformers(
@@ -40,7 +45,7 @@ def from_transformers(
 ) -> tuple[HookedViTConfig, Weights]:
     """Our config and weights. The preprocessing is in neither file, so it is left unknown."""
     family = FAMILIES[config["model_type"]]
-    options = {**VIT_DEFAULTS, **family.defaults, **_vision_options(config)}
+    options = options_of(config)
     options["architecture"] = (config.get("architectures") or [""])[0]
     if options["num_channels"] != 3:
         raise unsupported("num_channels", options["num_channels"])
@@ -58,9 +63,10 @@ def from_transformers(
 
     tensors = _without_root(tensors, family.root)
     own_settings, layout = family.plan(options, tensors)
-    head = tensors.get(f"{layout.head[0]}.weight")
+    head = tensors.get(f"{layout.head[0]}.weight") if layout.head else None
     labels = config.get("id2label")
-    if head is None and "ForImageClassification" in options["architecture"] and labels != {}:
+    classifies = "ForImageClassification" in options["architecture"] and labels != {}
+    if head is None and classifies and layout.head:
         raise ValueError(f"The weight {layout.head[0]}.weight is missing.")
     if head is not None and (name := options["architecture"]) and not _CLASSIFIER.fullmatch(name):
         raise ValueError(
@@ -89,6 +95,15 @@ def from_transformers(
         settings["d_projection"] = settings["d_model"]
     cfg = HookedViTConfig(**settings | own_settings)
     return cfg, convert(cfg, layout, tensors)
+
+
+def options_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of the vision model in a `config.json`, with defaults, and under ViT's names."""
+    family = FAMILIES[config["model_type"]]
+    if config["model_type"] in ("clip", "siglip", "aimv2"):
+        config = config.get("vision_config_dict") or config.get("vision_config") or {}
+    options = {**VIT_DEFAULTS, **family.defaults, **config}
+    return options | {name: options[own] for name, own in family.aliases.items()}
 
 
 def stored_form(module: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -123,12 +138,6 @@ def _require_as_configured(module: Any, twin: Any) -> None:
                 where = f"{path}.{name}".removesuffix(".__class__")
                 raise ValueError(f"Its {where} is {found!r}, where its config gives {expected!r}.")
         require_fresh_buffers(path, part, partial(initialised, path))
-
-
-def _vision_options(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    if config["model_type"] not in ("clip", "siglip"):
-        return config
-    return config.get("vision_config_dict") or config.get("vision_config") or {}
 
 
 def _without_root(tensors: Mapping[str, Tensor], root: str) -> dict[str, Tensor]:

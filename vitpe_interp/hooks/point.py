@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from vitpe_interp.hooks.run import Run
 
 TOKEN_AXES = ("token", "query", "patch")  # those that a slice or a region of tokens acts on
-_SIZED_BY_THE_PASS = ("batch", "key", "height", "width", *TOKEN_AXES)
+_SIZED_BY_THE_PASS = ("batch", "key", "merged", "height", "width", *TOKEN_AXES)
 
 _declarations = itertools.count()
 
@@ -24,7 +24,7 @@ class HookPoint:
 
     Args:
         axes: What each axis counts, as words. The pass gives the sizes of `batch`, `token`,
-            `patch`, `query` and `key`.
+            `patch`, `query` and `key`, and of `merged`: the patches over `patches_per_merged`.
         sizes: The size of each other axis.
         signal: A signal of position, such as `"bias"`. Only layers that have it get the point.
         private: Leave it out of `model.hook_dict`.
@@ -83,6 +83,7 @@ class HookPoint:
     def shape(self, layout: TokenLayout, n_images: int = 1) -> tuple[int, ...]:
         """Its shape for `n_images` with this `layout`. The height and width of pixels are -1."""
         sizes = {"batch": n_images, "patch": layout.n_patches, "height": -1, "width": -1}
+        sizes["merged"] = layout.n_patches // self.sizes.get("patches_per_merged", 1)
         sizes |= self.sizes
         return tuple(sizes.get(axis, layout.n_tokens) for axis in self.axes)
 

@@ -22,7 +22,7 @@ _Coordinates = Float[Tensor, "batch patch 2"]
 @final
 @dataclass(frozen=True, kw_only=True)
 class MovePositions(Intervention):
-    """Change the (row, column) that each patch is positions. Give one move; `+` chains several.
+    """Change the (row, column) that each patch is told. Give one move; `+` chains several.
 
     Args:
         shift: Add (rows, columns).

@@ -1,6 +1,6 @@
 """Weakening or removing the position signal, whatever the scheme."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, final
 
@@ -25,6 +25,7 @@ _LAYER_POINTS = {
 }
 
 _Target = tuple[str, int | None]  # a signal, and its layer unless it is the embedding
+_Schemes = dict[_Target, list[PositionScheme]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,7 @@ class _PositionEdit(Intervention):
     axis: Literal["row", "column"] | str | None = None
     band: Indices = None
     prefix: bool = True
+    scheme: str | None = field(default=None, metadata={"added_later": True})
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -46,7 +48,7 @@ class _PositionEdit(Intervention):
         schemes = "+".join(model.cfg.schemes) or "none"
         return NotApplicableError(f"{self!r} cannot act on pos_encoding {schemes!r}: {reason}.")
 
-    def _targets(self, model: HookedViT) -> dict[_Target, list[PositionScheme]]:
+    def _targets(self, model: HookedViT) -> _Schemes:
         position = model.position
         if not model.cfg.schemes:
             raise self._refuse(model, "the model has no position encoding")
@@ -64,11 +66,27 @@ class _PositionEdit(Intervention):
             targets = [target for target in targets if target[0] == "angles"]
             reason = "only rotary schemes have frequency bands"
         found = {target: schemes for target in targets if (schemes := position.providers(*target))}
+        if found and self.scheme is not None:
+            found, reason = self._of_scheme(found, model), f"that leaves nothing of {self.scheme}"
         if not found:
             raise self._refuse(model, reason)
         if not self.prefix and position.providers("bias") and ("embed", None) not in found:
             raise self._refuse(model, "prefix=False spares rows of an additive table, not a bias")
         return found
+
+    def _of_scheme(self, found: _Schemes, model: HookedViT) -> _Schemes:
+        if self.scheme not in model.cfg.schemes:
+            raise self._refuse(model, f"the model has no scheme {self.scheme!r}")
+        own = {t: each for t, each in found.items() if any(s.name == self.scheme for s in each)}
+        for signal, layer in own:
+            # One gain scales an axis of every signal in a block.
+            signals = [signal] if self.axis is None or layer is None else list(_LAYER_POINTS)
+            names = {s.name for each in signals for s in model.position.providers(each, layer)}
+            if others := names - {self.scheme}:
+                raise self._refuse(
+                    model, f"{self.scheme} cannot be edited apart from {min(others)}"
+                )
+        return own
 
     def _scaled_by(self, alpha: float, model: HookedViT) -> Edits:
         targets = self._targets(model)
@@ -122,6 +140,7 @@ class ScalePE(_PositionEdit):
         axis: Only the `"row"` or the `"column"` part.
         band: Only these rotary frequencies, from 0 (the highest) to d_head / 4 - 1.
         prefix: With False, the prefix tokens' rows of an additive table stay as they are.
+        scheme: Only this one of `cfg.schemes`, such as `"learned"` or `"rope"` in Qwen3-VL.
     """
 
     alpha: float
@@ -138,7 +157,7 @@ class ScalePE(_PositionEdit):
 @final
 @dataclass(frozen=True)
 class AblatePE(_PositionEdit):
-    """Remove the position signal. It takes the restrictions of `ScalePE`. A causal mask stays.
+    """Remove the position signal. It takes the restrictions of `ScalePE`. Masks stay.
 
     Args:
         to: `"zero"` scales by 0. `"mean"` gives every patch the additive table's mean over the

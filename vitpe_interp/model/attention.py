@@ -12,8 +12,10 @@ from vitpe_interp.hooks.point import HookPoint
 from vitpe_interp.hooks.run import UNHOOKED, Run
 from vitpe_interp.model.kernels.attention import fused_attention, mix, score, softmax
 from vitpe_interp.model.linear import Linear
+from vitpe_interp.model.norm import NORMS
 from vitpe_interp.model.position.encoding import LayerPosition
 from vitpe_interp.model.position.scheme import Heads, Pairs, Stream
+from vitpe_interp.precision import widened
 
 _Queries = Float[Tensor, "batch query head d_head"]
 
@@ -25,6 +27,8 @@ class Attention(nn.Module):
         super().__init__()
         self.cfg = cfg
         self.qkv = Linear(cfg.d_model, 3 * cfg.d_model)
+        # Private, since an edit inside it would belong to no head's result.
+        self.ln = NORMS[cfg.norm](cfg, private=True) if cfg.ln_attn else None
         self.out = Linear(cfg.d_model, cfg.d_model)
         point = partial(HookPoint, head=cfg.n_heads, d_head=cfg.d_head, d_model=cfg.d_model)
         vectors, pairs = "batch token head d_head", "batch head query key"
@@ -40,7 +44,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Stream, position: LayerPosition, run: Run = UNHOOKED) -> Stream:
         z = self.hook_z(self.attend(*self.project(x, position, run), position, run), run)
-        out: Tensor = self.out(z.flatten(2))
+        out = self.combine(z)
         if self.hook_result.is_hooked(run):  # `out` is their sum already, so add only the change
             results = self.head_results(z)
             out = out + (self.hook_result(results, run) - results).sum(2)
@@ -57,7 +61,7 @@ class Attention(nn.Module):
             rot_q, rot_k = position.rotate(q, k, self.hook_rot_angles(position.angles(), run))
             rot_q, rot_k = self.hook_rot_q(rot_q, run), self.hook_rot_k(rot_k, run)
         bias = self.hook_pos_bias(position.bias(q, k), run) if position.has("bias") else None
-        return rot_q, rot_k, v, self._masked(bias, q) if self.cfg.causal else bias
+        return rot_q, rot_k, v, position.masked(bias, q)
 
     def attend(
         self, q: _Queries, k: Heads, v: Heads, bias: Pairs | None, position: LayerPosition, run: Run
@@ -74,20 +78,22 @@ class Attention(nn.Module):
             z = z + self.hook_pos_values(position.values(pattern).to(z), run)
         return z
 
-    def _masked(self, bias: Pairs | None, q: Heads) -> Pairs:
-        """Each patch reads itself and earlier patches. Prefix tokens read everything."""
-        key = torch.arange(q.shape[1], device=q.device)
-        query, n_prefix = key[:, None], self.cfg.n_prefix
-        hidden = (query >= n_prefix) & ((key > query) | (key < n_prefix))
-        bias = q.new_zeros(1, 1, *hidden.shape) if bias is None else bias
-        return bias.masked_fill(hidden, -torch.inf)
+    def combine(self, z: Float[Tensor, "*rows head d_head"]) -> Float[Tensor, "*rows d_model"]:
+        """The sum of the heads' outputs, and the bias."""
+        z = z.flatten(-2)
+        out: Tensor = self.out(z if self.ln is None else self.ln(z.to(self.ln.weight.dtype)))
+        return out
 
     def head_results(
         self, z: Float[Tensor, "*rows head d_head"]
     ) -> Float[Tensor, "*rows head d_model"]:
-        """Each head's output, before the bias and any LayerScale."""
+        """Each head's output, before the bias and any LayerScale. `ln` keeps its scale frozen."""
+        W_O = self.W_O.to(z)
+        if (ln := self.ln) is not None:
+            W_O = ln.centre(self.out.weight.to(z) * ln.weight.to(z)).T.reshape_as(W_O)
+            z = z / ln.scale(ln.centre(widened(z.flatten(-2))))[..., None].to(z)
         pattern = "... head d_head, head d_head d_model -> ... head d_model"
-        result: Tensor = einsum(pattern, z, self.W_O.to(z))
+        result: Tensor = einsum(pattern, z, W_O)
         return result
 
     def _weight(self, which: int) -> Float[Tensor, "head d_model d_head"]:

@@ -25,7 +25,7 @@ def pass_bytes(
     """Of a pass's temporaries, or of its whole graph if it keeps one for `gradients`."""
     cfg, position, n_tokens = network.cfg, network.position, layout.n_tokens
     scores = cfg.n_heads * n_tokens**2
-    holds_scores = cfg.causal or position.has("bias") or position.has("values")
+    holds_scores = cfg.causal or bool(cfg.window) or position.has("bias") or position.has("values")
     n_values = 4 * n_tokens * cfg.d_model + 3 * scores * holds_scores
     sizes = [point_bytes(network, point, layout) for point in hooked]
     n_bytes = 3 * max(sizes, default=0)

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from jaxtyping import Bool
 from torch import Tensor, nn
 
 from vitpe_interp.config import HookedViTConfig
-from vitpe_interp.hooks.names import Points, declared_in
+from vitpe_interp.hooks.names import Points, declared_in, indices
 from vitpe_interp.hooks.point import HookPoint
 from vitpe_interp.hooks.run import Run
 from vitpe_interp.hooks.scopes import Scopes
@@ -16,10 +17,12 @@ from vitpe_interp.memory import keep_freed_memory, require_memory
 from vitpe_interp.model.block import Block
 from vitpe_interp.model.kernels.blocks import run_block
 from vitpe_interp.model.linear import Linear, draws_weights
+from vitpe_interp.model.masks import visible_keys
 from vitpe_interp.model.network import Network
 from vitpe_interp.model.position.encoding import LayerPosition
 from vitpe_interp.model.position.scheme import Stream
 from vitpe_interp.model.weights import position_table, stacked
+from vitpe_interp.token_layout import TokenLayout
 
 
 class Hookable(Network):
@@ -100,6 +103,22 @@ class Hookable(Network):
         points = self._collected[1]
         added = {name: p for scope in self.scopes.active() for name, p in scope.points.items()}
         return points.including(added) if added else points
+
+    def attention_mask(
+        self, layer: int, layout: TokenLayout | None = None
+    ) -> Bool[Tensor, "query key"] | None:
+        """Which keys each query of a block may read, under `cfg.causal` and `cfg.window`.
+
+        Args:
+            layer: The block. Negative ones count from the end.
+            layout: The tokens of a pass, such as `cache.layout`. By default, the native ones.
+
+        Returns:
+            True where the key is read, as (query, key) over all tokens, on the model's device.
+            None if the block has no mask.
+        """
+        (layer,) = indices("layer", layer, self.cfg.n_layers)
+        return visible_keys(self.cfg, layer, (layout or self.cfg.layout).grid, self.device)
 
     def _run_block(self, block: Block, x: Stream, position: LayerPosition, run: Run) -> Tensor:
         return run_block(self, block, x, position, run, self.compile_blocks)

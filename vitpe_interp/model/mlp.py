@@ -12,6 +12,7 @@ from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.hooks.point import HookPoint
 from vitpe_interp.hooks.run import UNHOOKED, Run
 from vitpe_interp.model.linear import Linear
+from vitpe_interp.model.norm import NORMS
 from vitpe_interp.model.position.scheme import Stream
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -36,12 +37,14 @@ class MLP(nn.Module):
         if cfg.gated_mlp:
             self.hook_pre_linear = HookPoint("batch token d_mlp", d_mlp=cfg.d_mlp)
         self.hook_post = HookPoint("batch token d_mlp", d_mlp=cfg.d_mlp)
+        self.ln = NORMS[cfg.norm](cfg, width=cfg.d_mlp) if cfg.ln_mlp else None
 
     def forward(self, x: Stream, run: Run = UNHOOKED) -> Stream:
         hidden = ACTIVATIONS[self.activation](self.hook_pre(self.up(x), run))
         if self.linear is not None:
             hidden = hidden * self.hook_pre_linear(self.linear(x), run)
-        out: Tensor = self.down(self.hook_post(hidden, run))
+        hidden = self.hook_post(hidden, run)
+        out: Tensor = self.down(hidden if self.ln is None else self.ln(hidden.to(x.dtype), run))
         return out
 
     @property

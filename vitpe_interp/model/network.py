@@ -32,6 +32,7 @@ class Network(nn.Module):
         self.hook_input = HookPoint("batch channel height width", channel=3)
         self.hook_positions = HookPoint("batch patch coordinate", signal="positions", coordinate=2)
         self.patch_embed = Linear(3 * cfg.patch_size**2, cfg.d_model)
+        self.ln_patch = norm(cfg, "patch", private=True) if cfg.ln_patch else None
         self.hook_patch_embed = HookPoint("batch patch d_model", d_model=cfg.d_model)
         self.prefix_tokens = nn.Parameter(torch.zeros(cfg.n_prefix, cfg.d_model))
         self.position = PositionEncoding(cfg)
@@ -65,7 +66,8 @@ class Network(nn.Module):
     def _embed(self, pixels: Pixels, at: Positions, run: Run) -> Stream:
         size = self.cfg.patch_size
         patches = einops.rearrange(pixels, "b c (y h) (x w) -> b (y x) (c h w)", h=size, w=size)
-        content = self.position.clear_held(self.patch_embed(patches).to(pixels.dtype))
+        content = self.patch_embed(patches).to(pixels.dtype)
+        content = self.position.clear_held(self.ln_patch(content) if self.ln_patch else content)
         prefix = self.position.clear_held(self.prefix_tokens).expand(len(pixels), -1, -1)
         content = self.hook_embed(torch.cat([prefix, self.hook_patch_embed(content, run)], 1), run)
         x = content + self.hook_pos_embed(self.position(at, run).to(content), run)

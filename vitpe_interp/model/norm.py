@@ -1,6 +1,7 @@
 """LayerNorm and RMSNorm. With its scale frozen each is linear, which the cache's analyses use."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -23,29 +24,42 @@ class Norm(nn.Module):
     Args:
         cfg: The model's config.
         token_axis: `"pooled"` for a norm that follows the pooling.
+        width: The width of its input, if not `d_model`. Its points then call that axis `d_mlp`.
+        private: Leave its points out of `model.hook_dict`.
     """
 
     bias: Tensor
 
-    def __init__(self, cfg: HookedViTConfig, token_axis: str = "token") -> None:
+    def __init__(
+        self,
+        cfg: HookedViTConfig,
+        token_axis: str = "token",
+        *,
+        width: int | None = None,
+        private: bool = False,
+    ) -> None:
         super().__init__()
+        channel, width = ("d_mlp", width) if width else ("d_model", cfg.d_model)
         self.eps = cfg.ln_eps
-        self.weight = nn.Parameter(torch.ones(cfg.d_model))
-        self.register_buffer("bias", torch.zeros(cfg.d_model), persistent=False)
-        point = partial(HookPoint, pooled=1, one=1, d_model=cfg.d_model)
+        self.weight = nn.Parameter(torch.ones(width))
+        self.register_buffer("bias", torch.zeros(width), persistent=False)
+        point = partial(HookPoint, private=private, pooled=1, one=1, d_model=width, d_mlp=width)
         self.hook_scale = point(f"batch {token_axis} one")
-        self.hook_normalized = point(f"batch {token_axis} d_model")
-        self.hook_out = point(f"batch {token_axis} d_model")
+        self.hook_normalized = point(f"batch {token_axis} {channel}")
+        self.hook_out = point(f"batch {token_axis} {channel}")
 
     def centre(self, x: _Vectors) -> _Vectors:
         """The linear step before the division, from and to shape (..., d_model)."""
         return x
 
+    def scale(self, centred: _Vectors) -> Float[Tensor, "*rows 1"]:
+        """What `centred`, of shape (..., d_model), is divided by."""
+        length: Tensor = torch.linalg.vector_norm(centred, dim=-1, keepdim=True)
+        return (length.square() / centred.shape[-1] + self.eps).sqrt()
+
     def forward(self, x: _Vectors, run: Run = UNHOOKED) -> _Vectors:
         centred = self.centre(widened(x))  # outliers overflow when squared
-        length = torch.linalg.vector_norm(centred, dim=-1, keepdim=True)
-        scale = (length.square() / x.shape[-1] + self.eps).sqrt()
-        normalized = centred / self.hook_scale(scale.to(x.dtype), run)
+        normalized = centred / self.hook_scale(self.scale(centred).to(x.dtype), run)
         normalized = self.hook_normalized(normalized.to(x.dtype), run)
         return self.hook_out(torch.addcmul(self.bias, normalized, self.weight), run)
 
@@ -53,8 +67,8 @@ class Norm(nn.Module):
 class LayerNorm(Norm):
     """A `Norm` that subtracts each token's mean, and learns its bias."""
 
-    def __init__(self, cfg: HookedViTConfig, token_axis: str = "token") -> None:
-        super().__init__(cfg, token_axis)
+    def __init__(self, cfg: HookedViTConfig, token_axis: str = "token", **options: Any) -> None:
+        super().__init__(cfg, token_axis, **options)
         self.bias = nn.Parameter(self.bias)
 
     def centre(self, x: _Vectors) -> _Vectors:
@@ -67,4 +81,4 @@ class LayerNorm(Norm):
         return self.hook_out(out, run)
 
 
-NORMS = {"layer": LayerNorm, "rms": Norm}
+NORMS: dict[str, type[Norm]] = {"layer": LayerNorm, "rms": Norm}

@@ -1,8 +1,10 @@
 """From the tokens to the one vector that the head reads."""
 
+import einops
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.hooks.point import HookPoint
@@ -64,5 +66,34 @@ class AttentionPool(LearnedPool):
         return x[:, 0]
 
 
+class Merger(LearnedPool):
+    """An MLP makes one token of each square of patches, for a language model. Then their mean."""
+
+    def __init__(self, cfg: HookedViTConfig) -> None:
+        super().__init__()
+        self.cfg, self.width, n_merged = cfg, cfg.d_merged or cfg.d_model, cfg.merge_size**2
+        self.up = Linear(n_merged * cfg.d_model, n_merged * cfg.d_model)
+        self.down = Linear(n_merged * cfg.d_model, self.width)
+        self.hook_merged = HookPoint(
+            "batch merged d_merged", patches_per_merged=n_merged, d_merged=self.width
+        )
+
+    def forward(self, stream: Stream, run: Run = UNHOOKED) -> Float[Tensor, "batch d_merged"]:
+        patches, side = stream[:, self.cfg.n_prefix :], self.cfg.merge_size
+        # A stream that was handed out knows its grid, if it could be taken for the native one.
+        rows, columns = getattr(stream, "grid", self.cfg.grid) if run is UNHOOKED else run.grid
+        if rows * columns != patches.shape[1] or rows % side or columns % side:
+            raise ValueError(
+                f"Cannot merge {patches.shape[1]} patches on a {rows}×{columns} grid in squares of "
+                f"{side}×{side}. Off the native size, read a stream out with "
+                f"model(stream, start_at_layer={self.cfg.n_layers}, grid=(rows, columns))."
+            )
+        pattern = "batch (y h x w) d -> batch (y x) (h w d)"
+        squares = einops.rearrange(patches, pattern, y=rows // side, h=side, w=side)
+        return self.hook_merged(self.down(F.gelu(self.up(squares))), run).mean(1)
+
+
 def new_pool(cfg: HookedViTConfig) -> Pool | LearnedPool:
+    if cfg.pooling == "merger":
+        return Merger(cfg)
     return AttentionPool(cfg) if cfg.pooling == "attention" else Pool(cfg)

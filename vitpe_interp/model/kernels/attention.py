@@ -2,13 +2,14 @@
 
 from itertools import product
 
+import einops
 import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional as F
 
 from vitpe_interp.matmul import is_transformed, products, suits_onednn
-from vitpe_interp.model.position.scheme import Pairs
+from vitpe_interp.model.position.scheme import Heads, Pairs
 
 Queries = Float[Tensor, "batch head query d_head"]
 Keys = Float[Tensor, "batch head key d_head"]
@@ -57,6 +58,32 @@ def fused_attention(q: Queries, k: Keys, v: Keys, bias: Pairs | None) -> Queries
         scores = score(q[part], k[part], None if bias is None else bias[part])
         z[part] = mix(softmax(scores, v.dtype, overwrite=True), v[part])
     return z
+
+
+def windowed_attention(q: Heads, k: Heads, v: Heads, grid: tuple[int, int], side: int) -> Heads:
+    """Attention inside each window of a `grid` of patches, with the windows as a batch."""
+
+    def spans(length: int) -> list[tuple[slice, int]]:
+        """The whole windows along an axis, then the one that the edge cuts; and their side."""
+        cut = length // side * side
+        both = [(slice(0, cut), side), (slice(cut, length), length - cut)]
+        return [(span, size) for span, size in both if span.stop > span.start]
+
+    def attend(rows: slice, height: int, columns: slice, width: int) -> Tensor:
+        parts = [x.unflatten(1, grid)[:, rows, columns] for x in (q, k, v)]
+        sizes = {"b": len(q), "y": parts[0].shape[1] // height, "h": height, "w": width}
+        on_grid, apart = "b (y h) (x w) head d", "(b y x) head (h w) d"
+        queries, keys, values = (
+            einops.rearrange(x, f"{on_grid} -> {apart}", **sizes) for x in parts
+        )
+        z = fused_attention(queries, keys, values, None)
+        return einops.rearrange(z, f"{apart} -> {on_grid}", **sizes)
+
+    bands = [
+        torch.cat([attend(*rows, *columns) for columns in spans(grid[1])], 2)
+        for rows in spans(grid[0])
+    ]
+    return torch.cat(bands, 1).flatten(1, 2)
 
 
 def _steps_beat_the_kernel(q: Queries, n_pairs: int) -> bool:

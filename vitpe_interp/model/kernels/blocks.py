@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from vitpe_interp.hooks.run import UNHOOKED, Run
 from vitpe_interp.model.block import Block
+from vitpe_interp.model.kernels.attention import windowed_attention
 from vitpe_interp.model.network import Network
 from vitpe_interp.model.position.encoding import LayerPosition
 from vitpe_interp.model.position.scheme import PositionScheme, Stream
@@ -46,6 +47,8 @@ def run_block(
         step = partial(_compiled_forward(), block)
     elif _patches_end_at(network, block, position, run):
         step = partial(_prefix_only, block)
+    elif side := _lone_window(network, position):
+        step = partial(_by_window, block, side)
     run = replace(UNHOOKED, dropout=run.dropout)  # the same for every block, which share a graph
     if (n_chunks := _count_chunks(network, x, position)) == 1:
         return step(x, position, run)
@@ -85,7 +88,22 @@ def _prefix_only(block: Block, x: Stream, position: LayerPosition, run: Run) -> 
     if not position.has("values"):  # which are computed from the whole pattern
         q, bias = q[:, prefix], None if bias is None else bias[:, :, prefix]
     z = block.attn.attend(q, k, v, bias, position, run)[:, prefix]
-    return block.after_attention(x[:, prefix], block.attn.out(z.flatten(2)), run)
+    return block.after_attention(x[:, prefix], block.attn.combine(z), run)
+
+
+def _lone_window(network: Network, position: LayerPosition) -> int | None:
+    """The side of this layer's windows, if nothing in the block reaches across them."""
+    cfg = network.cfg
+    if cfg.n_prefix or cfg.causal or position.schemes.keys() - {"embed", "angles"}:
+        return None
+    return cfg.window_in(position.at.layer)
+
+
+def _by_window(block: Block, side: int, x: Stream, position: LayerPosition, run: Run) -> Tensor:
+    """No score is computed for a pair that the mask would hide."""
+    q, k, v, _ = block.attn.project(block.ln1(x), replace(position, visible=None), run)
+    z = windowed_attention(q, k, v, position.at.grid, side)
+    return block.after_attention(x, block.attn.combine(z), run)
 
 
 def _count_chunks(network: Network, x: Stream, position: LayerPosition) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -12,6 +12,8 @@ from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.errors import require_choice
 from vitpe_interp.hooks.point import HookPoint
 from vitpe_interp.hooks.run import UNHOOKED, Run
+from vitpe_interp.model.masks import visible_keys
+from vitpe_interp.model.position.rope import STYLES
 from vitpe_interp.model.position.scheme import (
     SCHEMES,
     SIGNALS,
@@ -56,6 +58,7 @@ class LayerPosition:
     encoding: "PositionEncoding"
     at: Positions
     schemes: dict[str, list[PositionScheme]]  # of each signal that this layer has
+    visible: Bool[Tensor, "query key"] | None = None  # its mask, if it has one
 
     def has(self, signal: str) -> bool:
         return signal in self.schemes
@@ -69,8 +72,8 @@ class LayerPosition:
     def rotate(self, q: Heads, k: Heads, angles: Angles) -> tuple[Heads, Heads]:
         angles = angles.expand(-1, -1, q.shape[2], -1)
         cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)
-        # Naver pairs neighbouring channels; DINOv3 pairs the first half with the second.
-        split, axis = ((-1, 2), -1) if self.encoding.cfg.rope_style == "naver" else ((2, -1), -2)
+        halves = STYLES[self.encoding.cfg.rope_style].pairs_halves
+        split, axis = ((2, -1), -2) if halves else ((-1, 2), -1)
         cos, sin = torch.stack([cos, cos], axis), torch.stack([-sin, sin], axis)
 
         def turn(x: Tensor) -> Tensor:
@@ -82,6 +85,13 @@ class LayerPosition:
     def bias(self, q: Heads, k: Heads) -> Pairs:
         bias = _total(self._signals("bias", q, k), self.at, self.encoding.n_prefix, 2, 3)
         return bias.to(q).expand(-1, q.shape[2], -1, -1)
+
+    def masked(self, bias: Pairs | None, q: Heads) -> Pairs | None:
+        """`bias`, with -inf for the keys that this layer's mask hides."""
+        if self.visible is None:
+            return bias
+        bias = q.new_zeros(1, 1, 1, 1) if bias is None else bias
+        return bias.where(self.visible, -torch.inf)
 
     def values(self, pattern: Pairs) -> Tensor:
         return _total(self._signals("values", pattern), self.at, self.encoding.n_prefix, 1)
@@ -164,4 +174,5 @@ class PositionEncoding(nn.Module):
 
     def in_layer(self, layer: int, at: Positions, gain: Tensor) -> LayerPosition:
         schemes = {name: self.providers(name, layer) for name in SIGNALS if self.has(name, layer)}
-        return LayerPosition(self, replace(at, layer=layer, gain=gain), schemes)
+        visible = visible_keys(self.cfg, layer, at.grid, gain.device)
+        return LayerPosition(self, replace(at, layer=layer, gain=gain), schemes, visible)

@@ -8,7 +8,7 @@ from vitpe_interp.model.position.tables import new_table, resize
 
 
 class Learned(PositionScheme, name="learned"):
-    """Other grids resize the cells' rows bicubically, and leave the prefix tokens' rows alone."""
+    """Other grids resize the cells' rows, and leave the prefix tokens' rows alone."""
 
     def __init__(self, cfg: HookedViTConfig) -> None:
         super().__init__(cfg)
@@ -18,7 +18,8 @@ class Learned(PositionScheme, name="learned"):
 
     def embed(self, at: Positions) -> Table:
         prefix, stored = self.table[: self.n_prefix], self.table[self.n_prefix :]
-        stored = stored.unflatten(0, self.cfg.stored_grid)
-        table = resize(stored, at.grid, antialias=self.cfg.table_antialias)
+        cfg = self.cfg
+        how = cfg.table_interpolation, cfg.table_antialias, cfg.table_align_corners
+        table = resize(stored.unflatten(0, cfg.stored_grid), at.grid, *how)
         patches = table[at.cells().unbind(-1)] if at.moved else table.flatten(0, 1)[None]
         return torch.cat([prefix.expand(len(patches), -1, -1), patches], 1)

@@ -16,7 +16,7 @@ def _sinusoids(position: Float[Tensor, "*shape"], width: int) -> Float[Tensor, "
 
 
 class SinCos(PositionScheme, name="sincos"):
-    """The row fills the first half of the width, and the column the second."""
+    """The row fills the first half of the width, and the column the second, or MAE's reverse."""
 
     has_axes = True
 
@@ -26,7 +26,10 @@ class SinCos(PositionScheme, name="sincos"):
 
     def embed(self, at: Positions) -> Table:
         halves = _sinusoids(at.coordinates, self.cfg.d_model // 2)
-        return (halves * at.axis_gain[:, :1]).flatten(-2)
+        halves = halves * at.axis_gain[:, :1]
+        if self.cfg.sincos_style == "mae":
+            halves = halves.flip(-2).unflatten(-1, (-1, 2)).mT.flatten(-2)
+        return halves.flatten(-2)
 
 
 class SinCos1D(PositionScheme, name="sincos_1d"):

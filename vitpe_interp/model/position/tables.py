@@ -18,11 +18,14 @@ def resize(
     grid: tuple[int, int],
     mode: str = "bicubic",
     antialias: bool = False,
+    align_corners: bool = False,
 ) -> Float[Tensor, "rows columns width"]:
     """`table` interpolated to `grid`, in fp32 or better."""
     if table.shape[:2] == grid:
         return table
     wide = widened(table)
     image = einops.rearrange(wide, "rows columns width -> 1 width rows columns")
-    image = F.interpolate(image, size=grid, mode=mode, antialias=antialias)
+    image = F.interpolate(
+        image, size=grid, mode=mode, antialias=antialias, align_corners=align_corners
+    )
     return einops.rearrange(image, "1 width rows columns -> rows columns width").to(table.dtype)
