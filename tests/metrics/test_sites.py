@@ -32,7 +32,7 @@ def test_geometry_at_any_site(site):
         (squares.sum(1) ** 2 / squares.square().sum(1)).mean(),
         (units @ units.mT).mean(0),
     )
-    np.testing.assert_allclose(result.table.value[:2], [rank, cosine.mean()], atol=1e-4)
+    np.testing.assert_allclose(result.table.value[[0, 2]], [rank, cosine.mean()], atol=1e-4)
     np.testing.assert_allclose(result.similarity(), cosine, atol=1e-4)
 
 
@@ -143,7 +143,7 @@ def test_rank_and_cosine_need_no_pairs(free_memory):
     tokens = model(model.preprocess(images), stop_at_layer=0)[0, 1:].detach().double()
     squares, mean = torch.linalg.svdvals(tokens).square(), F.normalize(tokens).mean(0)
     expected = [squares.sum() ** 2 / squares.square().sum(), mean @ mean]
-    np.testing.assert_allclose(table.value, expected, rtol=1e-3)
+    np.testing.assert_allclose(table.value[[0, 2]], expected, rtol=1e-3)
 
 
 @pytest.mark.parametrize("gigabytes", [4, 15])
@@ -166,3 +166,17 @@ def test_the_default_batch_of_an_attribution_sweep_fits_the_card(gigabytes, free
     n_images = streaming.default_batch_size(model, kept=points, gradients=True)
     assert 0.2 < n_images * graph / (gigabytes * 10**9) < 0.8
     assert streaming.default_batch_size(model, kept=points) > 2 * n_images
+
+
+def test_sites_that_a_shuffle_would_mislead_are_refused():
+    conditions = {"intact": [], "permuted": vi.PermuteTokens()}
+    for metric in (vi.CKA(site="pattern"), vi.PositionProbe("positions", of="origin")):
+        with pytest.raises(vi.NotApplicableError, match="shuffle"):
+            vi.measure(MODEL, IMAGES, metric, conditions)
+
+
+def test_a_head_of_another_width_than_the_configs_is_not_scored():
+    model = small_model()
+    model.head = torch.nn.Linear(32, 3)
+    with pytest.raises(ValueError, match="its config has 5 classes"):
+        vi.measure(model, IMAGES, vi.Accuracy())

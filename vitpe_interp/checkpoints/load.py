@@ -87,7 +87,8 @@ def read_module(module: nn.Module, preprocessing: object = None) -> tuple[Hooked
             cfg = cfg.with_preprocessing(given)
         elif source and library == "transformers":
             cfg = _with_processor_at(source, cfg, _processor_for(model_type(model)))
-    return replace(cfg, provenance={**cfg.provenance, "source": source or name}), weights
+    origin = {"source": source or name, "live": True}
+    return replace(cfg, provenance={**cfg.provenance, **origin}), weights
 
 
 def float_dtype(dtype: torch.dtype | str | None, weights: Weights) -> torch.dtype | None:
