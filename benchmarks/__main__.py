@@ -9,6 +9,7 @@ import vitpe_interp as vi
 from benchmarks import (
     caching,
     commands,
+    families,
     inputs,
     measuring,
     passes,
@@ -26,6 +27,8 @@ SUITES = {
         caching.beside_peers,
         caching.other_caches,
         caching.plain_passes,
+        families.family_passes,
+        families.family_caches,
         shortcuts.shortcuts,
         shortcuts.shared_passes,
         measuring.overhead,

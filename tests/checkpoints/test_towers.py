@@ -179,6 +179,9 @@ def test_a_whole_model_with_another_tower_is_refused(tmp_path):
     edit_json(tmp_path / "config.json", vision_config={"model_type": "swin"})
     with pytest.raises(ValueError, match="'swin' is not supported"):
         vi.HookedViT.from_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", vision_config=None)
+    with pytest.raises(ValueError, match="no vision_config"):
+        vi.HookedViT.from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize(

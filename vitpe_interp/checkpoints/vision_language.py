@@ -45,6 +45,11 @@ TOWER_PREFIX = re.compile(r"(model\.)?(vision_tower|visual)\.")  # of its keys, 
 
 def tower_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The `config.json` that the tower would have by itself."""
+    if not config.get("vision_config"):
+        raise ValueError(
+            "Its config has no vision_config. If it names its tower, as the first LLaVAs do in "
+            "mm_vision_tower, load that tower."
+        )
     whole, vision = WHOLE_MODELS[config["model_type"]], dict(config["vision_config"])
     kind = vision.get("model_type", whole.tower) if whole.any_tower else whole.tower
     return vision | {"model_type": kind, "architectures": None}
