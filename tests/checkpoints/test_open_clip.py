@@ -1,3 +1,6 @@
+import json
+
+import open_clip
 import pytest
 import skimage.data
 import torch
@@ -92,4 +95,11 @@ def test_a_config_that_does_not_fit_the_weights(tmp_path):
     config = {"embed_dim": 6, "vision_cfg": OWN | {"layers": 1}}
     edit_json(tmp_path / "open_clip_config.json", model_cfg=config)
     with pytest.raises(ValueError, match=r"no place for these weights: transformer\.resblocks\.1"):
+        vi.HookedViT.from_pretrained(tmp_path)
+
+
+def test_naflex_is_refused_before_any_weights_are_read(tmp_path):
+    config = {"model_cfg": open_clip.get_model_config("ViT-B-16-SigLIP2-naflex")}
+    (tmp_path / "open_clip_config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="NaFlex"):
         vi.HookedViT.from_pretrained(tmp_path)

@@ -87,6 +87,8 @@ _PARTS = {
 def require_supported(config: Mapping[str, Any]) -> dict[str, Any]:
     """The options of the image tower in an `open_clip_config.json`, if we implement them."""
     options: dict[str, Any] = _DEFAULTS | config["model_cfg"]["vision_cfg"]
+    if options.get("image_seq_len") or "naflex" in (options["timm_model_name"] or ""):
+        raise ValueError("NaFlex, which pads images of mixed grids into a batch, is not supported.")
     for option, value in options.items():
         if option not in (*_DEFAULTS, *_IGNORED) and value and value != "default":
             raise unsupported(option, value)
