@@ -26,6 +26,7 @@ from vitpe_interp.model.inputs import start_run
 from vitpe_interp.model.linear import CosineHead, Linear
 from vitpe_interp.model.network import Pixels
 from vitpe_interp.model.rebuilding import require_as_configured
+from vitpe_interp.model.streams import unmarked
 from vitpe_interp.storage import StrPath
 
 
@@ -254,10 +255,13 @@ class HookedViT(Hookable):
             Shape (batch, rows, columns, d_model).
         """
         call, found = Call(self, x, options), []
-        has_norm = self.ln_final is not None and not self.cfg.pool_before_norm
-        point = call.points.one("ln_final.hook_out" if has_norm else ("resid_post", -1))
-        call.read({point: lambda stream, hook: found.append(stream)})
-        features: Tensor = found.pop()[:, call.run.layout.patches].unflatten(1, call.run.grid)
+        if call.run.stop is not None:
+            raise ValueError("patch_features reads the last block, so it takes no stop_at_layer.")
+        call.read({call.points.one(("resid_post", -1)): lambda stream, _: found.append(stream)})
+        stream = found.pop()
+        if self.ln_final is not None and not self.cfg.pool_before_norm:
+            stream = self.ln_final(stream, call.run)
+        features: Tensor = unmarked(stream)[:, call.run.layout.patches].unflatten(1, call.run.grid)
         return features.contiguous()
 
     def run_with_hooks(
@@ -399,7 +403,7 @@ class HookedViT(Hookable):
 def _call(model: Hookable, x: Any, options: CallOptions, dropout: float) -> Tensor:
     call = Call(model, x, options)
     call.run.dropout = dropout
-    return call.execute()
+    return call.execute(is_analysis=False)
 
 
 def _all_but_results(name: str) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -251,3 +251,64 @@ def test_a_model_that_its_config_would_not_rebuild_is_not_saved(models, tmp_path
     plain.head = nn.Linear(32, 5)
     plain.save_pretrained(tmp_path)
     torch.testing.assert_close(vi.HookedViT.from_pretrained(tmp_path)(X), plain(X))
+
+
+@pytest.mark.parametrize("settings", [{"activation": "relu"}, {"n_heads": 4}, {"ln_eps": 0.1}])
+def test_a_block_from_another_config_is_not_saved(settings, tmp_path):
+    model = small_model()
+    model.blocks[2] = vi.Block(replace(model.cfg, **settings))
+    with pytest.raises(ValueError, match=r"model\.blocks\.2\.\w+ is not"):
+        model.save_pretrained(tmp_path)
+
+
+def test_what_an_analysis_would_miss_is_refused():
+    model = small_model()
+    with model.register_forward_hook(lambda *_: None), pytest.raises(ValueError, match="itself"):
+        model.run_with_cache(X)
+    with model.head.register_forward_hook(lambda _, __, out: 2 * out):
+        cache = model.run_with_cache(X)[1]
+        with pytest.raises(vi.NotApplicableError, match="is hooked"):
+            cache.logit_attrs(cache.decompose_resid(), 0)
+    model.head = nn.Sequential(nn.Dropout(), model.head)
+    with pytest.raises(ValueError, match="Dropout in training mode"):
+        vi.measure(model, noise_images(4), vi.Loss())
+    torch.testing.assert_close(model.eval().run_with_cache(X)[0], cache.logit_lens()[-1])
+
+
+def test_patch_features_follow_a_pytorch_hook_on_the_final_norm():
+    model = small_model()
+    with model.ln_final.register_forward_hook(lambda _, __, out: 0 * out):
+        assert not model.patch_features(X).any()
+
+
+@pytest.mark.parametrize("name", ["out", "value"])
+def test_a_declared_name_comes_before_an_alias(name):
+    class Named(vi.Block):
+        def __init__(self, cfg):
+            super().__init__(cfg)
+            setattr(self, f"hook_{name}", vi.HookPoint("batch token unit", unit=2))
+
+        def forward(self, x, position, run):
+            getattr(self, f"hook_{name}")(x[..., :2], run)
+            return super().forward(x, position, run)
+
+    cache = vi.HookedViT(small_model().cfg, block=Named).run_with_cache(X)[1]
+    key = "blocks.1.hook_out" if name == "out" else ("value", 1)
+    assert torch.equal(cache[key], cache["resid_pre", 1][..., :2])
+
+
+def test_a_model_that_lent_its_blocks_keeps_its_names():
+    lender, other, edit = small_model(), small_model(), vi.Ablate("z", layers=1)
+    expected = lender(X, interventions=edit)
+    other.blocks[1], other.blocks[2] = lender.blocks[2], lender.blocks[1]
+    other.run_with_cache(X)
+    assert torch.equal(lender(X, interventions=edit), expected)
+
+
+def test_a_subclass_with_its_own_readout_sees_every_token():
+    class MaxPooled(vi.HookedViT):
+        def unembed(self, stream, run):
+            return stream.amax(1)
+
+    model = MaxPooled(small_model().cfg)
+    torch.testing.assert_close(model(X), model(X, stop_at_layer=3).amax(1))

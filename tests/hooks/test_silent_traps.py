@@ -20,6 +20,7 @@ def stored(stream):
 
 
 HANDLING = [lambda s: s, lambda s: (2 * s.clone() - s).detach(), copy.deepcopy, stored]
+HANDLING.append(lambda s: torch.cat(s.split([1, 12], 1), 1))
 
 
 @pytest.mark.parametrize("handle", HANDLING)
@@ -27,11 +28,18 @@ HANDLING = [lambda s: s, lambda s: (2 * s.clone() - s).detach(), copy.deepcopy, 
 def test_a_stream_remembers_a_grid_that_has_the_native_number_of_tokens(scheme, handle):
     model, x = small_model(scheme), pixels(size=(8, 24))
     logits, cache = model.run_with_cache(x)
-    for stream in (model(x, stop_at_layer=0), cache["resid_pre", 0]):
-        assert relative_error(model(handle(stream), start_at_layer=0), logits) < 1e-5
-    assert model.run_with_cache(stream[:2], start_at_layer=0)[1].grid == (2, 6)
-    with pytest.raises(ValueError, match=r"grid \(2, 6\), and grid= says \(3, 4\)"):
-        model(stream, start_at_layer=0, grid=(3, 4))
+    streams = [
+        model(x, stop_at_layer=0),
+        cache["resid_pre", 0],
+        cache["embed"] + cache["pos_embed"],
+    ]
+    model.run_with_hooks(
+        x, [(("resid_pre", 0), lambda stream, hook: streams.append(stream.detach()))]
+    )
+    for stream in map(handle, (stream.detach() for stream in streams)):
+        with pytest.raises(ValueError, match=r"Pass grid=\(2, 6\)"):
+            model(stream[:2], start_at_layer=0)
+        assert relative_error(model(stream, start_at_layer=0, grid=(2, 6)), logits) < 1e-5
 
 
 @pytest.mark.parametrize("handle", HANDLING)
@@ -45,6 +53,13 @@ def test_moved_positions_are_not_forgotten(scheme, handle):
         again = model(handle(stream), start_at_layer=1, interventions=FLIP)
         assert type(again) is torch.Tensor
         assert relative_error(again, logits) < 1e-5
+
+
+def test_positions_that_were_only_watched_are_not_taken_for_moved():
+    model = small_model("rope")
+    hooks = [("positions", lambda *_: None)]
+    logits, cache = model.run_with_cache(pixels(), incl_bwd=True, fwd_hooks=hooks)
+    assert relative_error(model(cache["resid_pre", 1], start_at_layer=1), logits) < 1e-5
 
 
 def test_a_stream_that_tells_all_is_a_plain_tensor():

@@ -158,3 +158,13 @@ def test_a_pytorch_hook_that_edits_in_place_does_not_reach_what_was_read():
     with model.blocks[1].ln2.register_forward_hook(zero_half):
         table = vi.measure(model, IMAGES, vi.CKA(site="ln2_out"), {"a": [], "b": []}).table
     np.testing.assert_allclose(table.value, 1)
+
+
+def test_the_runs_given_tensor_stays_the_pixels():
+    class Brightness(vi.PerImageMetric):
+        def scores(self, activation):
+            return {"brightness": activation.hook.run.given.flatten(1).mean(1)}
+
+    model = small_model()
+    table = vi.measure(model, IMAGES, Brightness(layers=2), {"a": [], "b": silenced(1)}).table
+    np.testing.assert_allclose(table.value, model.preprocess(IMAGES).mean(), atol=1e-6)

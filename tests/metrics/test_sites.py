@@ -180,3 +180,14 @@ def test_a_head_of_another_width_than_the_configs_is_not_scored():
     model.head = torch.nn.Linear(32, 3)
     with pytest.raises(ValueError, match="its config has 5 classes"):
         vi.measure(model, IMAGES, vi.Accuracy())
+
+
+def test_a_uniform_head_is_at_chance_inside_its_window():
+    settings = {"class_token": False, "pooling": "mean", "window": 2, "global_layers": [1]}
+    model = small_model(image_size=16, n_layers=2, **settings)
+    metrics = [vi.AttentionDistance(), vi.AttentionEntropy(), vi.PositionalScore()]
+    with model.intervene(vi.Ablate("q")):
+        table = vi.measure(model, IMAGES, metrics, {"a": [], "b": vi.PermuteTokens()}).table
+    np.testing.assert_allclose(table.value, table.chance, atol=1e-5)
+    entropy = table.query("metric == 'attention_entropy'").groupby("layer").chance.mean()
+    np.testing.assert_allclose(entropy, np.log([4, 16]), atol=1e-5)

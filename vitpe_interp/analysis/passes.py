@@ -193,7 +193,10 @@ class Pass:
             if moved is not None:
                 resumes = resumes._replace(positions=moved.repeat(copies, 1, 1))
         options = options | {"start_at_layer": self.start, "grid": resumes.layout.grid}
-        return Call(self.model, stream, options, hooks, resumes=resumes)
+        call = Call(self.model, stream, options, hooks, resumes=resumes)
+        if copies == 1:  # edits and metrics may look at the pixels
+            call.run.given, call.run.stream = before.run.given, call.run.given
+        return call
 
 
 def _is_ours(intervention: object) -> bool:

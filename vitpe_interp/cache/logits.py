@@ -1,6 +1,5 @@
 """The activation cache, and what its contents mean for the logits."""
 
-from types import NoneType
 from typing import Any, final
 
 import torch
@@ -16,6 +15,8 @@ from vitpe_interp.memory import require_memory
 from vitpe_interp.model.linear import CosineHead, Linear
 from vitpe_interp.model.pooling import Pool
 from vitpe_interp.precision import widened
+
+_LINEAR = (Pool, Linear, nn.Linear, CosineHead)  # the last, once its scale is frozen
 
 
 @final
@@ -62,14 +63,14 @@ class ActivationCache(Stacks):
         """
         head, classes = self._head(), self._classes(tokens)
         self._require_linear_readout()
-        weight, bias = widened(head.weight[classes]), widened(head.bias[classes])
+        weight, bias = widened(head.weight[classes]), _bias_of(head)[classes]
         if incorrect_tokens is not None:
             others = self._classes(incorrect_tokens)
-            weight, bias = weight - head.weight[others], bias - head.bias[others]
+            weight, bias = weight - head.weight[others], bias - _bias_of(head)[others]
         if isinstance(head, CosineHead):
             weight = weight / self._embedding_length()
         if (projection := self.model.projection) is not None:
-            bias = bias + weight @ widened(projection.bias)
+            bias = bias + weight @ _bias_of(projection)
             weight = weight @ widened(projection.weight)
         weight = weight.unflatten(-1, (-1, self.model.cfg.d_model))  # by pooled vector
         if (norm := self.model.ln_final) is not None:
@@ -185,16 +186,12 @@ class ActivationCache(Stacks):
         return length if self.has_batch_dim else length[0]
 
     def _require_linear_readout(self) -> None:
-        for name, kind in (("pool", Pool), ("projection", Linear), ("head", Linear)):
-            if type(part := getattr(self.model, name)) not in (
-                kind,
-                nn.Linear,
-                CosineHead,
-                NoneType,
-            ):
+        for name in ("pool", "projection", "head"):
+            part = getattr(self.model, name)
+            if part is not None and (type(part) not in _LINEAR or part._forward_hooks):
                 raise NotApplicableError(
                     f"Attribution needs a readout that is known to be linear, and model.{name} is "
-                    f"a {type(part).__name__}. logit_lens and patching_sweep take any readout."
+                    f"a {type(part).__name__}, or is hooked. The logit lens and sweeps take any."
                 )
 
     def _require_plain_final_norm(self) -> None:
@@ -211,3 +208,7 @@ class ActivationCache(Stacks):
         gain, bias = norm.weight.to(scaled), norm.bias.to(scaled)
         if not sums_to(out, [scaled * gain, (norm.centre(scaled) - scaled) * gain, bias]):
             raise ValueError("ln_final was edited in this run, so the stream does not explain it.")
+
+
+def _bias_of(layer: Any) -> Float[Tensor, " d_out"]:
+    return widened(layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias)

@@ -64,9 +64,7 @@ class Recorder:
     def _record(self, tensor: Tensor, hook: Hook) -> None:
         if hook.run.layout != self._layout:  # an edit has resized the images
             self._require_memory(hook.run)
-        entry = self._copy(tensor, hook)
-        is_stream = hook.name.endswith(("hook_resid_pre", "hook_resid_post"))
-        self.tensors[hook.name] = handed_out(entry, self._model, hook.run) if is_stream else entry
+        self.tensors[hook.name] = handed_out(self._copy(tensor, hook), self._model, hook.run)
         if self._gradients:
             self._live[self._points[hook.name]] = tensor
 

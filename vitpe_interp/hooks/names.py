@@ -92,6 +92,7 @@ class Points:
             f"blocks.{layer}.{alias}": f"blocks.{layer}.{name}"
             for layer in range(n_layers)
             for alias, name in _ALIASES.items()
+            if f"blocks.{layer}.{alias}" not in self.all  # a module's own name comes first
         }
         self._short: dict[str, list[str]] = {}
         for name in self.public:
@@ -99,7 +100,8 @@ class Points:
                 self._short.setdefault(spelling, []).append(name)
         for alias, name in _SHORT_ALIASES.items():
             if name in self._short:
-                self._short[alias] = self._short[f"attn_{alias}"] = self._short[name]
+                for spelling in (alias, f"attn_{alias}"):
+                    self._short.setdefault(spelling, self._short[name])
 
     def __getitem__(self, name: str) -> HookPoint:
         return self.all[name]

@@ -41,8 +41,9 @@ class Run:
     Attributes:
         given: The caller's tensor, before any edit.
         layout: Which token is which. An edit at `hook_input` may change its grid.
-        start: The block that the pass starts at, if `given` is a stream.
+        start: The block that the pass starts at, from `stream`, or else from `given`.
         stop: The block that it stops before, if it does not go on to the output.
+        stream: What enters that block, if the pass takes it from an earlier one.
         image_ids: What the caller named each row; see `draws`.
         step: The training step; see `draws`.
         rows: Where this batch lies among all the images, if it is one of several.
@@ -58,6 +59,7 @@ class Run:
     layout: TokenLayout
     start: int | None = None
     stop: int | None = None
+    stream: Tensor | None = field(default=None, repr=False)
     image_ids: Int[Tensor, " batch"] | None = None
     step: int | Int[Tensor, ""] = 0
     rows: BatchRows | None = field(default=None, repr=False)

@@ -1,4 +1,4 @@
-"""Telling patches other positions while their content stays."""
+"""Giving patches other positions while their content stays."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, final
@@ -22,7 +22,9 @@ _Coordinates = Float[Tensor, "batch patch 2"]
 @final
 @dataclass(frozen=True, kw_only=True)
 class MovePositions(Intervention):
-    """Change the (row, column) that each patch is told. Give one move; `+` chains several.
+    """Change the (row, column) that each patch is told.
+
+    Give one move; `+` chains several.
 
     Args:
         shift: Add (rows, columns).
@@ -30,7 +32,7 @@ class MovePositions(Intervention):
         transpose: Exchange row and column.
         swap: Two regions of one size, whose patches exchange positions in raster order.
         to: Any map. A function from (batch, patch, 2) positions to new ones; or indices, where
-            patch i is told the position of patch `to[i]`, as one list or one for each image.
+            patch i gets the position of patch `to[i]`, as one list or one for each image.
         wrap: Wrap positions round the grid. Otherwise one that leaves a learned table is an error.
 
     Example:

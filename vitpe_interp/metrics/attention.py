@@ -24,6 +24,7 @@ from vitpe_interp.metrics.reference import (
 from vitpe_interp.metrics.regional import OUTLIER_RATIO, outliers
 from vitpe_interp.model.position.scheme import grid_coordinates
 from vitpe_interp.precision import widened
+from vitpe_interp.vit import HookedViT
 
 _Pattern = Float[Tensor, "batch head patch key"]
 
@@ -37,13 +38,12 @@ def _among_patches(activation: Activation) -> Float[Tensor, "batch head patch pa
     return _from_patches(activation)[..., activation.hook.run.n_prefix :]
 
 
-def _uniform_like(pattern: _Pattern, causal: bool) -> Float[Tensor, "1 1 patch key"]:
+def _uniform(model: HookedViT, activation: Activation) -> Float[Tensor, "1 1 patch key"]:
     """The pattern of a head that weighs alike every key that it may read."""
-    n_patches, n_keys = pattern.shape[2:]
-    visible = pattern.new_ones(n_patches, n_keys)
-    if causal:
-        visible = visible.tril(n_keys - n_patches)
-        visible[:, : n_keys - n_patches] = 0
+    layout = activation.layout
+    mask = model.attention_mask(activation.hook.layer(), layout)
+    visible = torch.ones(layout.n_patches, layout.n_tokens, device=model.device)
+    visible = visible if mask is None else mask[layout.patches].float()
     return (visible / visible.sum(-1, keepdim=True))[None, None]
 
 
@@ -85,17 +85,15 @@ class _AgainstUniform(_HeadMetric):
     def _scores(self, pattern: _Pattern, activation: Activation) -> Scores: ...
 
     def _accumulator(self, setup: Setup) -> Accumulator:
-        uniform: dict[tuple[int, int], Scores] = {}  # by grid
+        uniform: dict[object, Scores] = {}
 
         def scores(activation: Activation) -> Scores:
-            pattern, grid = _from_patches(activation), activation.grid
-            if grid not in uniform:
-                uniform[grid] = self._scores(
-                    _uniform_like(pattern, setup.model.cfg.causal), activation
-                )
-            return _with_uniform_level(
-                self._scores(pattern, activation), uniform[grid], len(pattern)
-            )
+            pattern = _from_patches(activation)
+            mask = activation.grid, setup.model.cfg.window_in(activation.hook.layer())
+            if mask not in uniform:
+                uniform[mask] = self._scores(_uniform(setup.model, activation), activation)
+            actual = self._scores(pattern, activation)
+            return _with_uniform_level(actual, uniform[mask], len(pattern))
 
         return MeansWithChance(scores, self._patterns(setup))
 
@@ -161,15 +159,15 @@ class AttentionSinks(_HeadMetric):
 
     def _accumulator(self, setup: Setup) -> Accumulator:
         streams = setup.model.points.expand("resid_pre", self.layers)
-        return _Sinks(streams + self._patterns(setup), self.norm_ratio, setup.model.cfg.causal)
+        return _Sinks(streams + self._patterns(setup), self.norm_ratio, setup.model)
 
 
 class _Sinks(MeansWithChance):
     _high_norm: Bool[Tensor, "batch patch"]  # in the block that is running
 
-    def __init__(self, points: Sequence[str], norm_ratio: float, causal: bool) -> None:
-        super().__init__(self._scores, points)
-        self.norm_ratio, self.causal = norm_ratio, causal
+    def __init__(self, points: Sequence[str], norm_ratio: float, model: HookedViT) -> None:
+        super().__init__(None, points)
+        self.norm_ratio, self.model = norm_ratio, model
 
     def update(self, activation: Activation) -> None:
         if activation.hook.name.endswith("pattern"):
@@ -177,14 +175,14 @@ class _Sinks(MeansWithChance):
         else:
             self._high_norm = outliers(activation, self.norm_ratio)
 
-    def _scores(self, activation: Activation) -> Scores:
+    def scores(self, activation: Activation) -> Scores:
         pattern, n_prefix = _from_patches(activation), activation.hook.run.n_prefix
         actual, uniform = (
             {
                 "attention_on_prefix": mass[..., :n_prefix].sum(-1),
                 "attention_on_high_norm": (mass[..., n_prefix:] * self._high_norm[:, None]).sum(-1),
             }
-            for mass in (pattern.mean(2), _uniform_like(pattern, self.causal).mean(2))
+            for mass in (pattern.mean(2), _uniform(self.model, activation).mean(2))
         )
         return _with_uniform_level(actual, uniform, len(pattern))
 
@@ -256,16 +254,15 @@ class PositionalScore(_HeadMetric):
 
     def _accumulator(self, setup: Setup) -> Accumulator:
         first, points = first_condition(self, setup), self._patterns(setup)
-        causal = setup.model.cfg.causal
-        return NoRows() if setup.condition == first else _Survival(points, first, causal)
+        return NoRows() if setup.condition == first else _Survival(points, first, setup.model)
 
 
 class _Survival(Means):
-    def __init__(self, points: Sequence[str], first: str, causal: bool) -> None:
-        super().__init__(self._scores, points, {first: points})
-        self.first, self.causal = first, causal
+    def __init__(self, points: Sequence[str], first: str, model: HookedViT) -> None:
+        super().__init__(None, points, {first: points})
+        self.first, self.model = first, model
 
-    def _scores(self, activation: Activation) -> Scores:
+    def scores(self, activation: Activation) -> Scores:
         if (permutation := activation.hook.run.permutation) is None:
             return {"positional_score": activation.tensor.new_zeros(activation.tensor.shape[:2])}
         self.tally.add(
@@ -276,8 +273,8 @@ class _Survival(Means):
         )
         for roots in (here, there):
             roots.diagonal(dim1=2, dim2=3).zero_()
-        earlier = torch.arange(here.shape[-1], device=here.device)
-        n_keys = earlier.clamp(min=1) if self.causal else len(earlier) - 1
+        among_patches = _uniform(self.model, activation)[..., activation.layout.patches]
+        n_keys = ((among_patches > 0).sum(-1) - 1).clamp(min=1)  # less the query itself
         by_chance = here.sum(-1) * there.sum(-1) / n_keys
         return {"positional_score": (here.mul_(there).sum(-1) - by_chance).mean(-1)}
 

@@ -167,7 +167,7 @@ class _Neighbours(MeansWithChance):
     _near_in_content: Bool[Tensor, "batch patch patch"]  # in the pass that is running
 
     def __init__(self, points: Sequence[str], k: int) -> None:
-        super().__init__(self._scores, points)
+        super().__init__(None, points)
         self.k = k
 
     def update(self, activation: Activation) -> None:
@@ -183,7 +183,7 @@ class _Neighbours(MeansWithChance):
         cosine = _without_self(content @ content.mT)
         self._near_in_content = cosine >= cosine.topk(self.k).values[..., -1:] - _TIE
 
-    def _scores(self, activation: Activation) -> Scores:
+    def scores(self, activation: Activation) -> Scores:
         near, name = self._near_in_content.float(), "neighbourhood_overlap"
         nearest_here = _without_self(activation.cosine).topk(self.k).indices
         return {

@@ -27,12 +27,17 @@ class Means(Accumulator):
 
     def __init__(
         self,
-        scores: Callable[[Activation], Scores],
+        scores: Callable[[Activation], Scores] | None,
         points: Sequence[str],
         sources: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         super().__init__(points, sources)
-        self.scores = scores
+        self._scores = scores
+
+    def scores(self, activation: Activation) -> Scores:
+        """What the function gives. A subclass that has none overrides this."""
+        assert self._scores is not None
+        return self._scores(activation)
 
     def update(self, activation: Activation) -> None:
         for name, values in self.scores(activation).items():

@@ -19,7 +19,7 @@ from vitpe_interp.memory import require_memory
 from vitpe_interp.model.footprint import pass_bytes
 from vitpe_interp.model.hookable import Hookable
 from vitpe_interp.model.inputs import start_run
-from vitpe_interp.model.streams import MarkedStream, handed_out
+from vitpe_interp.model.streams import MarkedStream, UsersHook, handed_out
 
 HookList = Iterable[tuple[Filter, HookFn]]
 
@@ -135,7 +135,11 @@ class Call:
         for names_filter, fn in scope.bwd_hooks:
             for name in self.running.intersection(self.select(names_filter)):
                 self.at(name).grad_edits.append(fn)
-        hooks = [Edit(name, fn, None) for key, fn in scope.fwd_hooks for name in self.select(key)]
+        hooks = [
+            Edit(name, UsersHook(fn, self.model), None)
+            for names_filter, fn in scope.fwd_hooks
+            for name in self.select(names_filter)
+        ]
         return resolve(self.model, scope.interventions) + hooks
 
     def select(self, names_filter: Filter) -> list[str]:
@@ -148,12 +152,14 @@ class Call:
             raise ValueError(not_running(name))
         return self.run.hooks.setdefault(name, PointHooks(self.points[name]))
 
-    def execute(self) -> Tensor:
+    def execute(self, is_analysis: bool = True) -> Tensor:
         """Run the pass and return its output."""
+        if is_analysis:
+            self.model.require_analysable()
         _require_memory(self.model, self.run)
         out = self.model.propagate(self.run)
         self._require_fired(self.run.hooks)
-        return out if self.run.stop is None else handed_out(out, self.model, self.run)
+        return handed_out(out, self.model, self.run)
 
     def read(self, readers: Mapping[str, HookFn], output: bool = False) -> Tensor | None:
         """Show activations to `readers` uncopied, and stop after the last unless `output`."""
@@ -168,8 +174,9 @@ class Call:
             self.at(name).readers += [reader, stop_when_done]
         with suppress(_AllRead):
             return self.execute() if readers or output else None
-        last = max(map(self.points.depth.__getitem__, readers))
-        self._require_fired(name for name in self.run.hooks if self.points.depth[name] < last)
+        depth = self.model.own_points.depth  # an intervention's points fire wherever it says
+        last = max(depth.get(name, -1) for name in readers)
+        self._require_fired(name for name in self.run.hooks if depth.get(name, last) < last)
         return None
 
     def _require_fired(self, names: Iterable[str]) -> None:

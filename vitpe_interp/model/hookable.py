@@ -24,6 +24,8 @@ from vitpe_interp.model.position.scheme import Stream
 from vitpe_interp.model.weights import position_table, stacked
 from vitpe_interp.token_layout import TokenLayout
 
+_UNSTEADY = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm)  # while training
+
 
 class Hookable(Network):
     """The base of `HookedViT` that calls and caches know.
@@ -91,18 +93,42 @@ class Hookable(Network):
     @property
     def points(self) -> Points:
         """The points that the modules declare now, and those that open interventions add."""
+        added = {name: p for scope in self.scopes.active() for name, p in scope.points.items()}
+        return self.own_points.including(added) if added else self.own_points
+
+    @property
+    def own_points(self) -> Points:
+        """Those that the modules declare, collected again if one was replaced or lent out."""
+        modules, earlier = self._parts(), self._collected
+        if (
+            earlier
+            and earlier[0] == modules
+            and all(p.name == n for n, p in earlier[1].all.items())
+        ):
+            return earlier[1]
+        if len(self.blocks) != self.cfg.n_layers:
+            raise ValueError(f"cfg has {self.cfg.n_layers} layers, not {len(self.blocks)}.")
+        has = self.position.has
+        own = [p for p in declared_in(self) if p.signal is None or has(p.signal, p.block)]
+        self._collected = modules, Points(own, self.cfg.n_layers)
+        return self._collected[1]
+
+    def _parts(self) -> list[Any]:
         modules: list[Any] = [*self._modules.values()]
         for module in modules:  # which grows, and is several times faster than `self.modules()`
             modules += () if module is None else module._modules.values()
-        if self._collected is None or self._collected[0] != modules:
-            if len(self.blocks) != self.cfg.n_layers:
-                raise ValueError(f"cfg has {self.cfg.n_layers} layers, not {len(self.blocks)}.")
-            has = self.position.has
-            own = [p for p in declared_in(self) if p.signal is None or has(p.signal, p.block)]
-            self._collected = modules, Points(own, self.cfg.n_layers)
-        points = self._collected[1]
-        added = {name: p for scope in self.scopes.active() for name, p in scope.points.items()}
-        return points.including(added) if added else points
+        return modules
+
+    def require_analysable(self) -> None:
+        """Raise if an analysis would not see what `model.eval()(x)` computes."""
+        if self._forward_hooks or self._forward_pre_hooks:
+            raise ValueError(
+                "A PyTorch hook on the model itself fires only in model(x). Hook one of its "
+                "modules, such as model.head, or the point 'hook_input'."
+            )
+        if unsteady := [m for m in self._parts() if isinstance(m, _UNSTEADY) and m.training]:
+            kind = type(unsteady[0]).__name__
+            raise ValueError(f"The model has a {kind} in training mode. Call model.eval() first.")
 
     def attention_mask(
         self, layer: int, layout: TokenLayout | None = None

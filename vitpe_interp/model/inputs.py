@@ -9,7 +9,7 @@ from torch import Tensor
 from vitpe_interp.config import Size, height_width
 from vitpe_interp.hooks.run import BatchRows, Recording, Run
 from vitpe_interp.model.hookable import Hookable
-from vitpe_interp.model.streams import MarkedStream
+from vitpe_interp.model.streams import MarkedStream, unmarked
 
 _ADVICE = "model.preprocess(images) makes them."
 
@@ -28,7 +28,7 @@ def start_run(
     grid = (_grid_of_pixels if start is None else _grid_of_stream)(model, x, options.get("grid"))
     if len(x) == 0:
         raise ValueError("The batch has no images.")
-    x = x.as_subclass(Tensor) if isinstance(x, MarkedStream) else x
+    x = unmarked(x)
     x = x.float() if x.dtype == torch.float64 != model.dtype else x  # not every device takes it
     run = Run(x.to(model.device), model.cfg.layout.on(grid), start, stop)
     run.step, run.sources = options.get("step", 0), options.get("sources", {})
@@ -61,10 +61,9 @@ def _grid_of_pixels(model: Hookable, x: Tensor, grid: Size | None) -> tuple[int,
 
 
 def _grid_of_stream(model: Hookable, x: Tensor, given: Size | None) -> tuple[int, int]:
-    known = x.grid if isinstance(x, MarkedStream) else None
-    grid = known or model.cfg.grid if given is None else height_width(given)
-    if known not in (None, grid):
-        raise ValueError(f"This stream was computed on the grid {known}, and grid= says {grid}.")
+    grid = model.cfg.grid if given is None else height_width(given)
+    if given is None and isinstance(x, MarkedStream) and x.grid != grid:
+        raise ValueError(f"This stream comes from a pass on another grid. Pass grid={x.grid}.")
     expected = (model.cfg.layout.on(grid).n_tokens, model.cfg.d_model)
     if x.ndim != 3 or x.shape[1:] != expected:
         raise ValueError(

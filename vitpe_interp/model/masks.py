@@ -1,4 +1,4 @@
-"""Which keys each query may read. A mask goes by a token's slot, whatever position it is told."""
+"""Which keys each query may read. A mask goes by a token's slot, whatever its coordinates are."""
 
 import torch
 from jaxtyping import Bool

@@ -52,7 +52,7 @@ class Network(nn.Module):
 
     def propagate(self, run: Run) -> Tensor:
         """From pixels or block `run.start`, to the output or block `run.stop`."""
-        x = run.given.to(self.prefix_tokens.dtype)
+        x = (run.given if run.stream is None else run.stream).to(self.prefix_tokens.dtype)
         if run.start is None:
             x = self.hook_input(x, run)
             run.layout = run.layout.on(self.cfg.grid_of(x.shape[2], x.shape[3]))

@@ -73,8 +73,10 @@ def _compiled_forward() -> Callable[..., Tensor]:
 def _patches_end_at(network: Network, block: Block, position: LayerPosition, run: Run) -> bool:
     if position.at.layer < len(network.blocks) - 1 or run.stop is not None:
         return False
+    readout = [getattr(step, "__func__", None) for step in (network.unembed, network.embedding)]
     return (
-        is_plain(network.ln_final, network.pool)
+        readout == [Network.unembed, Network.embedding]
+        and is_plain(network.ln_final, network.pool)
         and not (network.pool.reads_patches or position.has("stream"))
         and not block.hook_resid_post.is_hooked(run)
         and not any(name.startswith("ln_final.") for name in run.hooks)
