@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import vitpe_interp as vi
-from tests.helpers import SCHEMES, pixels, small_model
+from tests.helpers import ENCODERS, SCHEMES, pixels, small_model
 
 graph_runs = []
 
@@ -26,7 +26,7 @@ def fresh(module, **options):
 
 def every_scheme_traces_as_one_graph():
     settings = [{"pos_encoding": scheme} for scheme in SCHEMES] + [{"causal": True}]
-    for setting in settings:
+    for setting in [*settings, *ENCODERS.values()]:
         model, x = small_model(n_layers=2, **setting), pixels(size=(8, 20))
         torch.testing.assert_close(fresh(model, fullgraph=True)(x), model(x))
         assert len(graph_runs) == 1, setting
