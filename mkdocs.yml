@@ -65,6 +65,7 @@ nav:
       - probes.md
       - components.md
       - heads.md
+      - comparing.md
       - figures.md
   - Train and compare:
       - schemes.md

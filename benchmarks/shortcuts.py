@@ -1,5 +1,6 @@
 """What each shortcut gains, and what conditions save by sharing their passes."""
 
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -19,6 +20,7 @@ WITHOUT = {
     "Attention in steps": (attention, "_steps_beat_the_kernel", lambda *_: False),
     "A few images at a time": (blocks, "_count_chunks", lambda *_: 1),
     "Dropping the last block's patches": (blocks, "_patches_end_at", lambda *_: False),
+    "Scores window by window": (blocks, "_lone_window", lambda *_: None),
     "Reusing a cache's memory": (buffers, "_SMALLEST", 2**60),
 }
 
@@ -34,7 +36,11 @@ def shortcuts(images, device):
     tiny, vit_b = (vi.HookedViT.from_pretrained(name) for name in peers.MODELS.values())
     small, x = vi.HookedViT.from_pretrained("cifar10-learned"), torch.randn(64, 3, 224, 224)
     streams = ("ViT-B/16, batch 16, 12 streams", partial(vit_b.run_with_cache, x[:16], "resid_pre"))
+    windowed = vi.new_model(
+        replace(tiny.cfg, class_token=False, pooling="mean", pos_encoding="rope", window=8)
+    )
     cases = [
+        ("Scores window by window", "Tiny, 512 px", partial(windowed, torch.randn(2, 3, 512, 512))),
         ("oneDNN's products", *streams),
         ("A few images at a time", *streams),
         ("Dropping the last block's patches", *streams),

@@ -36,6 +36,8 @@ class Preprocessing:
         crop: (height, width) of the centre crop, if there is one.
         interpolation: Pillow's filter for the resize.
         crop_offset: How half of an odd margin is rounded: transformers floors, timm rounds.
+        overhang: Centre the crop as if it had this many more (rows, columns), at its bottom and
+            right: the pixels that a patch projection leaves over.
         mean: Subtracted from each channel of pixels in [0, 1].
         std: What each channel is then divided by.
     """
@@ -47,6 +49,7 @@ class Preprocessing:
         "bicubic"
     )
     crop_offset: Literal["floor", "round"] = "round"
+    overhang: Sequence[int] = field(default=(0, 0), metadata=_ADDED_LATER)
     mean: Sequence[float] = (0.5, 0.5, 0.5)
     std: Sequence[float] = (0.5, 0.5, 0.5)
 
@@ -55,6 +58,8 @@ class Preprocessing:
             object.__setattr__(self, "crop", height_width(plain(self.crop)))
         normalise_fields(self)
         height_width(self.resize)
+        if len(self.overhang) != 2 or min(self.overhang) < 0:
+            raise ValueError(f"overhang is (rows, columns), each 0 or more, not {self.overhang}.")
         if len(self.mean) != 3 or len(self.std) != 3 or 0 in self.std:
             raise ValueError("mean and std need a value for each of 3 channels, and no std is 0.")
 

@@ -96,13 +96,13 @@ class HookedViT(Hookable):
 
     @classmethod
     def from_model(cls, module: nn.Module, *, preprocessing: Any = None) -> Self:
-        """Copy a live timm or transformers model.
+        """Copy a live model of timm, transformers, torchvision or open_clip.
 
         Args:
             module: The model, bare or inside `torch.compile`, `DataParallel`,
                 `DistributedDataParallel` or a moving average of torch or timm.
-            preprocessing: A `Preprocessing` or an image processor of transformers. By default,
-                timm's `pretrained_cfg`, or the processor at transformers' `name_or_path`.
+            preprocessing: A `Preprocessing`, an image processor of transformers, or torchvision's
+                weights. By default, timm's `pretrained_cfg`, or the processor at `name_or_path`.
 
         Returns:
             A copy in evaluation mode, on the module's device and in its precision.

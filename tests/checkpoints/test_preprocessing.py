@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import skimage.data
 import timm
 import torch
 import transformers
@@ -186,3 +187,23 @@ def test_with_both_files_the_same_one_counts_as_in_transformers(nested, tmp_path
     (tmp_path / "processor_config.json").write_text(json.dumps(nested))
     processor = transformers.ViTImageProcessorPil.from_pretrained(tmp_path)
     assert_same_pixels(vi.HookedViT.from_pretrained(tmp_path), processed(processor))
+
+
+def test_an_edge_narrower_than_a_patch_is_dropped_as_the_model_drops_it(tmp_path):
+    image = Image.fromarray(skimage.data.chelsea())
+    processor = transformers.SiglipImageProcessorPil(size={"height": 19, "width": 19})
+    processor.save_pretrained(
+        save(transformers_model("SiglipVisionModel", image_size=19), tmp_path)
+    )
+    module = timm_model("vit_tiny_patch16_224", img_size=19)
+    data = timm.data.resolve_data_config({"input_size": (3, 19, 19)}, model=module)
+    for model, theirs in [
+        (
+            vi.HookedViT.from_pretrained(tmp_path),
+            processor(image, return_tensors="pt")["pixel_values"],
+        ),
+        (vi.HookedViT.from_model(module), timm.data.create_transform(**data)(image)[None]),
+    ]:
+        torch.testing.assert_close(
+            model.preprocess(image), theirs[..., :16, :16], atol=1e-5, rtol=0
+        )

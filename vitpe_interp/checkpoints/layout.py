@@ -1,13 +1,13 @@
 """From another library's state dict to ours, by a table of where it keeps each part."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor
 
-from vitpe_interp.config import HookedViTConfig
+from vitpe_interp.config import HookedViTConfig, Preprocessing, height_width
 from vitpe_interp.precision import widened
 
 Weights = dict[str, Tensor]
@@ -16,6 +16,16 @@ Weights = dict[str, Tensor]
 def unsupported(option: str, value: object) -> ValueError:
     """The error for an option that changes the computation in a way that we do not implement."""
     return ValueError(f"{option}={value!r} is not supported.")
+
+
+def with_own_preprocessing(cfg: HookedViTConfig, own: Preprocessing) -> HookedViTConfig:
+    """`cfg` with its checkpoint's preprocessing, less an edge that is narrower than a patch."""
+    height, width = height_width(own.crop or own.resize)
+    over = height % cfg.patch_size, width % cfg.patch_size
+    read = height - over[0], width - over[1]
+    if any(over) and read == height_width(cfg.image_size):
+        own = replace(own, crop=read, overhang=over)
+    return cfg.with_preprocessing(own)
 
 
 def matches(key: str, patterns: Iterable[str]) -> bool:

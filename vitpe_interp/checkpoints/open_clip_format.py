@@ -8,7 +8,13 @@ from torch import Tensor
 
 from vitpe_interp.checkpoints import live, timm_format
 from vitpe_interp.checkpoints.files import Files
-from vitpe_interp.checkpoints.layout import Layout, Weights, convert, unsupported
+from vitpe_interp.checkpoints.layout import (
+    Layout,
+    Weights,
+    convert,
+    unsupported,
+    with_own_preprocessing,
+)
 from vitpe_interp.checkpoints.processors import OPENAI
 from vitpe_interp.config import HookedViTConfig, Preprocessing, height_width
 
@@ -243,6 +249,6 @@ def _with_preprocessing(
             mean=options.get("mean", OPENAI["image_mean"]),
             std=options.get("std", OPENAI["image_std"]),
         )
-        return cfg.with_preprocessing(preprocessing)
+        return with_own_preprocessing(cfg, preprocessing)
     except ValueError as error:
         return replace(cfg, why_no_preprocessing=str(error))

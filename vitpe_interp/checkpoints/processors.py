@@ -9,7 +9,7 @@ from typing import Any
 
 from vitpe_interp.checkpoints import torchvision_format
 from vitpe_interp.checkpoints.files import Files
-from vitpe_interp.checkpoints.layout import unsupported
+from vitpe_interp.checkpoints.layout import unsupported, with_own_preprocessing
 from vitpe_interp.checkpoints.live import library_of
 from vitpe_interp.config import HookedViTConfig, Preprocessing, Size, height_width
 from vitpe_interp.storage import read_json
@@ -62,7 +62,7 @@ def with_processor(cfg: HookedViTConfig, files: Files, processor: str) -> Hooked
     """
     try:
         options = _stored_options(files)
-        return cfg if options is None else cfg.with_preprocessing(_parsed(options, processor))
+        return cfg if options is None else with_own_preprocessing(cfg, _parsed(options, processor))
     except (TypeError, ValueError) as error:
         return replace(cfg, why_no_preprocessing=f"Its image processor cannot be followed. {error}")
 

@@ -11,7 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from vitpe_interp.checkpoints import live
-from vitpe_interp.checkpoints.layout import Layout, Weights, convert, listed, unsupported
+from vitpe_interp.checkpoints.layout import (
+    Layout,
+    Weights,
+    convert,
+    listed,
+    unsupported,
+    with_own_preprocessing,
+)
 from vitpe_interp.checkpoints.timm_families import CLASSES, plan
 from vitpe_interp.config import HookedViTConfig, Preprocessing, Size, height_width
 
@@ -88,7 +95,7 @@ def from_timm(model: Any, tensors: Mapping[str, Tensor]) -> tuple[HookedViTConfi
     read = whole_patches(size, settings["patch_size"], model)
     cfg = HookedViTConfig(**settings, image_size=read, class_names=names)
     try:
-        cfg = cfg.with_preprocessing(_preprocessing(pretrained, height_width(size)))
+        cfg = with_own_preprocessing(cfg, _preprocessing(pretrained, height_width(size)))
     except ValueError as error:
         cfg = replace(cfg, why_no_preprocessing=str(error))
     return cfg, convert(cfg, layout, tensors)

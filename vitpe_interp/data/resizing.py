@@ -30,8 +30,8 @@ def _crop(pixels: NDArray[np.uint8], prep: Preprocessing) -> NDArray[np.uint8]:
     if prep.crop is None:
         return pixels
     windows, padding = [], []
-    for side, wanted in zip(pixels.shape[-3:-1], height_width(prep.crop), strict=True):
-        margin, lack = max(side - wanted, 0), max(wanted - side, 0)
+    for side, wanted, over in zip(pixels.shape[-3:-1], prep.crop, prep.overhang, strict=True):
+        margin, lack = max(side - wanted - over, 0), max(wanted - side, 0)
         start = round(margin / 2) if prep.crop_offset == "round" else margin // 2
         windows.append(slice(start, start + wanted))
         padding.append((lack // 2, lack - lack // 2))

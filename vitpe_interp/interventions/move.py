@@ -22,7 +22,7 @@ _Coordinates = Float[Tensor, "batch patch 2"]
 @final
 @dataclass(frozen=True, kw_only=True)
 class MovePositions(Intervention):
-    """Change the (row, column) that each patch is told.
+    """Change the (row, column) at which the model takes each patch to be.
 
     Give one move; `+` chains several.
 

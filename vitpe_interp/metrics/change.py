@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional as F
 
+from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.metrics.activation import Activation
 from vitpe_interp.metrics.base import Accumulator, Setup, SiteMetric
 from vitpe_interp.metrics.per_image import Means, Scores
@@ -42,6 +43,8 @@ class FeatureChange(SiteMetric):
 
     def start(self, setup: Setup) -> Accumulator:
         first, points = first_condition(self, setup), self.points(setup.model)
+        if "key" in setup.model.points[points[0]].axes:
+            raise NotApplicableError(f"A shuffle moves the keys of {self.site!r}. Try site='z'.")
 
         def scores(activation: Activation) -> Scores:
             run = activation.hook.run

@@ -17,7 +17,7 @@ MIN_POSITIONAL_SCORE = 0.05  # below this, a score is too small to matter howeve
 CONDITIONS = {
     "intact": "Intact is the model as it is.",
     "permuted": "Permuted shuffles each image's patches while position stays with the slot.",
-    "no PE": "No PE sets the position encoding to zero; a causal mask, if there is one, stays.",
+    "no PE": "No PE sets the position encoding to zero; a causal mask or windows, if any, stay.",
 }
 OUTLIERS = "An outlier is a token whose norm is over 3 times the median in its image."
 
