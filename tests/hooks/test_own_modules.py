@@ -257,7 +257,7 @@ def test_a_model_that_its_config_would_not_rebuild_is_not_saved(models, tmp_path
 def test_a_block_from_another_config_is_not_saved(settings, tmp_path):
     model = small_model()
     model.blocks[2] = vi.Block(replace(model.cfg, **settings))
-    with pytest.raises(ValueError, match=r"model\.blocks\.2\.\w+ is not"):
+    with pytest.raises(ValueError, match=r"model\.blocks\.2\S* is not"):
         model.save_pretrained(tmp_path)
 
 

@@ -170,7 +170,11 @@ def test_the_default_batch_of_an_attribution_sweep_fits_the_card(gigabytes, free
 
 def test_sites_that_a_shuffle_would_mislead_are_refused():
     conditions = {"intact": [], "permuted": vi.PermuteTokens()}
-    for metric in (vi.CKA("pattern"), vi.FeatureChange("pattern"), vi.PositionProbe("positions", of="origin")):
+    for metric in (
+        vi.CKA("pattern"),
+        vi.FeatureChange("pattern"),
+        vi.PositionProbe("positions", of="origin"),
+    ):
         with pytest.raises(vi.NotApplicableError, match="shuffle"):
             vi.measure(MODEL, IMAGES, metric, conditions)
 
