@@ -145,7 +145,8 @@ def _require_no_hooks(path: str, part: nn.Module) -> None:
     if any(library_of(hook) != "transformers" for hook in hooks):
         raise ValueError(
             f"{_describe(path)} has a PyTorch hook, which a copy cannot keep. Remove it with "
-            "handle.remove(), and hook the HookedViT instead."
+            "handle.remove(), and hook the HookedViT instead, with its add_hook or a "
+            "module's register_forward_hook."
         )
 
 
