@@ -98,9 +98,13 @@ def along(axis: int, values: Tensor, like: Tensor) -> Tensor:
     return values.to(like.device).view(*values.shape, *[1] * trailing)
 
 
-def selection(x: Tensor, hook: Hook, heads: Indices, region: Where | None) -> Bool[Tensor, "..."]:
-    """The entries of `x` in these heads and this region. In a pattern, a region is of queries."""
+def selection(
+    x: Tensor, hook: Hook, heads: Indices, region: Where | None, units: Indices = None
+) -> Bool[Tensor, "..."]:
+    """The entries of `x` in these heads, region and units. In a pattern, a region is of queries."""
     mask = x.new_ones((), dtype=torch.bool)
+    if units is not None:
+        mask = index_mask("unit", units, hook.n_units).to(x.device)
     if heads is not None:
         if (axis := hook.axis("head")) is None:
             raise ValueError(f"{hook.name} has no heads: its axes are {hook.axes}.")

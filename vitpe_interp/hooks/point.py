@@ -98,6 +98,13 @@ class HookPoint:
         sizes = zip(self.axes, self.shape(layout), strict=True)
         return math.prod(size for axis, size in sizes if axis not in TOKEN_AXES)
 
+    @property
+    def n_units(self) -> int:
+        """How many neurons, features or channels lie along its last axis."""
+        if self.axes[-1] not in self.sizes:
+            raise ValueError(f"{self.name} has no units: its axes are {self.axes}.")
+        return self.sizes[self.axes[-1]]
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(name={self.name!r}, axes={self.axes})"
 

@@ -1,7 +1,7 @@
 """Replacing part of any activation: with zeros, a mean, or its value in another run."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Self, final
 
 import torch
@@ -25,24 +25,28 @@ from vitpe_interp.vit import HookedViT
 
 @dataclass(frozen=True, eq=False)
 class _Replacement(Intervention):
-    """Puts `_replacement` in the chosen layers, heads and region of a point."""
+    """Puts `_replacement` in the chosen layers, heads, region and units of a point."""
 
     point: Key
     _: KW_ONLY
     layers: Indices = None
     heads: Indices = None
     region: Where | None = None
+    units: Indices = field(default=None, metadata={"added_later": True})
 
     def _replacement(self, x: Tensor, hook: Hook) -> Tensor:
         raise NotImplementedError
 
     def resolve(self, model: HookedViT) -> Edits:
         indices("head", self.heads, model.cfg.n_heads)
-        return [(name, self.apply) for name in model.points.expand(self.point, self.layers)]
+        names = model.points.expand(self.point, self.layers)
+        for name in names if self.units is not None else ():
+            indices("unit", self.units, model.points[name].n_units)
+        return [(name, self.apply) for name in names]
 
     def apply(self, x: Tensor, hook: Hook) -> Tensor:
         """`x`, the activation at `hook`, with the chosen part replaced."""
-        chosen = selection(x, hook, self.heads, self.region)
+        chosen = selection(x, hook, self.heads, self.region, self.units)
         return torch.where(chosen, self._replacement(x, hook).to(x), x)
 
 
@@ -79,6 +83,7 @@ class Patch(_Replacement):
         region: Only these tokens: a `Region`, `"class"`, `"registers"`, `"prefix"`, `"patches"`,
             or a boolean mask of shape (rows, columns) or (image, rows, columns). In scores and
             patterns it selects queries.
+        units: Only these entries of the last axis: neurons at `"post"`, features at `"sae_acts"`.
 
     Example:
         ```python
@@ -138,6 +143,7 @@ class Ablate(_Replacement):
         layers: Indices = None,
         heads: Indices = None,
         region: Where | None = None,
+        units: Indices = None,
         interventions: Interventions = None,
         size: Size | None = None,
     ) -> Self:
@@ -149,7 +155,7 @@ class Ablate(_Replacement):
         Args:
             model: The model.
             images: Anything that `load_images` takes. Too few for the width are refused.
-            point: As in `Patch`, like `layers`, `heads` and `region`.
+            point: As in `Patch`, like `layers`, `heads`, `region` and `units`.
             interventions: The condition that it will be added to.
             size: As in `measure`, where it must be the same.
 
@@ -157,7 +163,7 @@ class Ablate(_Replacement):
             An `Ablate` whose `to` holds the means, as the cache of one image.
         """
         means = _mean_activations(model, load_images(images), point, layers, interventions, size)
-        return cls(point, means, layers=layers, heads=heads, region=region)
+        return cls(point, means, layers=layers, heads=heads, region=region, units=units)
 
     def _replacement(self, x: Tensor, hook: Hook) -> Tensor:
         if isinstance(self.to, CacheEntries):
