@@ -305,7 +305,8 @@ class HookedViT(Hookable):
         Args:
             x: Normalised pixels.
             names_filter: A name, a short name such as `"resid_pre"`, a list, or a function of the
-                name. By default every point but `hook_result`.
+                name. By default every point but `hook_result`, `hook_mlp_in` and the inputs of
+                single heads, such as `hook_q_input`.
             pos_slice: The tokens to keep: an index, a list, a slice or (start, stop). In scores
                 and patterns it selects queries.
             device: Where the cache lives. By default, with the model.

@@ -78,8 +78,9 @@ def test_a_function_takes_an_alias_only_if_it_asks_for_it(model):
     assert ("resid_pre", 0) not in model.run_with_cache(X, lambda name: "resid" not in name)[1]
 
 
-def test_the_default_cache_is_everything_but_per_head_results(model, cache):
-    assert set(model.hook_dict) - set(cache) == {f"blocks.{i}.attn.hook_result" for i in range(3)}
+def test_the_default_cache_is_everything_but_the_points_on_request(model, cache):
+    left_out = {name.rpartition("hook_")[2] for name in set(model.hook_dict) - set(cache)}
+    assert left_out == {"result", "q_input", "k_input", "v_input", "mlp_in"}
 
 
 def test_no_graph_is_kept(model):

@@ -170,13 +170,7 @@ class Points:
         """
         running = self.public if running is None else running
         if callable(names_filter):
-            matched = [name for name in self.public if names_filter(name)]
-            # An alias counts where it is asked for, not where a filter passes any name at all.
-            matched += [
-                name
-                for alias, name in self._aliases.items()
-                if names_filter(alias) and not names_filter(alias.rpartition("_")[0] + "_")
-            ]
+            matched = self._matching(names_filter)
             if not matched:
                 raise ValueError(
                     "The filter function matches no hook point. Names look like 'hook_embed', "
@@ -193,6 +187,18 @@ class Points:
                 raise ValueError(not_running(group[0]))
         chosen = {name for group in groups for name in group if name in running}
         return [name for name in self.public if name in chosen]
+
+    def _matching(self, passes: Callable[[str], Any]) -> list[str]:
+        """Aliases and points on request count only if the filter cares for their last word."""
+
+        def is_asked_for(name: str) -> bool:
+            return not passes(name.rpartition("_")[0] + "_")
+
+        matched = [name for name in self.public if passes(name)]
+        if len(matched) == len(self.public):
+            return matched
+        matched = [name for name in matched if not self[name].on_request or is_asked_for(name)]
+        return matched + [n for a, n in self._aliases.items() if passes(a) and is_asked_for(a)]
 
 
 def _is_key(names_filter: object) -> bool:

@@ -28,6 +28,8 @@ class HookPoint:
         sizes: The size of each other axis.
         signal: A signal of position, such as `"bias"`. Only layers that have it get the point.
         private: Leave it out of `model.hook_dict`.
+        on_request: Leave it out of the default cache, and of filter functions that match its name
+            only in passing, as `"hook_q" in name` does `hook_q_input`.
 
     Attributes:
         name: Its path in the model, such as `blocks.3.attn.hook_z`.
@@ -42,10 +44,16 @@ class HookPoint:
     """
 
     def __init__(
-        self, axes: str, *, signal: str | None = None, private: bool = False, **sizes: int
+        self,
+        axes: str,
+        *,
+        signal: str | None = None,
+        private: bool = False,
+        on_request: bool = False,
+        **sizes: int,
     ) -> None:
         self.name, self.axes, self.sizes = "", tuple(axes.split()), sizes
-        self.signal, self.private = signal, private
+        self.signal, self.private, self.on_request = signal, private, on_request
         self.ctx: dict[str, Any] = {}
         self.declared_at = next(_declarations)
         if unsized := [axis for axis in self.axes if axis not in (*sizes, *_SIZED_BY_THE_PASS)]:

@@ -17,6 +17,7 @@ from vitpe_interp.model.position.encoding import LayerPosition
 from vitpe_interp.model.position.scheme import Heads, Pairs, Stream
 from vitpe_interp.precision import widened
 
+_QKV = Float[Tensor, "batch token 3 head d_head"]
 _Queries = Float[Tensor, "batch query head d_head"]
 
 
@@ -42,8 +43,10 @@ class Attention(nn.Module):
         self.hook_z = point(vectors)
         self.hook_result = point("batch token head d_model")
 
-    def forward(self, x: Stream, position: LayerPosition, run: Run = UNHOOKED) -> Stream:
-        z = self.hook_z(self.attend(*self.project(x, position, run), position, run), run)
+    def forward(
+        self, x: Stream, position: LayerPosition, run: Run = UNHOOKED, changes: _QKV | None = None
+    ) -> Stream:
+        z = self.hook_z(self.attend(*self.project(x, position, run, changes), position, run), run)
         out = self.combine(z)
         if self.hook_result.is_hooked(run):  # `out` is their sum already, so add only the change
             results = self.head_results(z)
@@ -51,10 +54,14 @@ class Attention(nn.Module):
         return out
 
     def project(
-        self, x: Stream, position: LayerPosition, run: Run
+        self, x: Stream, position: LayerPosition, run: Run, changes: _QKV | None = None
     ) -> tuple[Heads, Heads, Heads, Pairs | None]:
-        """The rotated queries and keys, the values, and what is added to the scores."""
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.cfg.n_heads, -1)).unbind(2)
+        """The rotated queries and keys, the values, and what is added to the scores.
+
+        `changes` is what edits of single heads' inputs add to q, k and v.
+        """
+        qkv = self.qkv(x).unflatten(-1, (3, self.cfg.n_heads, -1))
+        q, k, v = (qkv if changes is None else qkv + changes.to(qkv)).unbind(2)
         q, k, v = self.hook_q(q, run), self.hook_k(k, run), self.hook_v(v, run)
         rot_q, rot_k = q, k
         if position.has("angles"):
@@ -102,6 +109,14 @@ class Attention(nn.Module):
     W_Q = property(lambda self: self._weight(0), doc="A view: (head, d_model, d_head).")
     W_K = property(lambda self: self._weight(1), doc="A view: (head, d_model, d_head).")
     W_V = property(lambda self: self._weight(2), doc="A view: (head, d_model, d_head).")
+
+    def _bias(self, which: int) -> Float[Tensor, "head d_head"]:
+        return torch.unflatten(self.qkv.bias, 0, (3, self.cfg.n_heads, -1))[which]
+
+    b_Q = property(lambda self: self._bias(0), doc="A view: (head, d_head).")
+    b_K = property(lambda self: self._bias(1), doc="A view: (head, d_head).")
+    b_V = property(lambda self: self._bias(2), doc="A view: (head, d_head).")
+    b_O = property(lambda self: self.out.bias, doc="The parameter: (d_model,).")
 
     @property
     def W_O(self) -> Float[Tensor, "head d_head d_model"]:
