@@ -8,6 +8,7 @@ import torch
 import vitpe_interp as vi
 from benchmarks import (
     caching,
+    circuits,
     commands,
     families,
     inputs,
@@ -35,7 +36,11 @@ SUITES = {
         measuring.growth,
         measuring.fast_path,
         sweep.head_sweep,
+        sweep.estimates,
         sweep.other_sweeps,
+        circuits.edge_scores,
+        circuits.exact_edges,
+        circuits.circuits,
         training.training,
         inputs.loading,
         inputs.reading,

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 import vitpe_interp as vi
-from benchmarks.peers import VIT_B, VIT_TINY, load_transformer_lens
+from benchmarks.peers import MODELS, VIT_B, VIT_TINY, load_transformer_lens
 from benchmarks.timing import duration, floor, header, race, row, seconds
 
 
@@ -50,6 +50,7 @@ def head_sweep(images, device):
     sweeps = {
         "TransformerLens": partial(transformer_lens_loop, peer, clean, shuffled),
         "exact": partial(ours, "exact"),
+        "layerwise": partial(ours, "layerwise"),
         "attribution": partial(ours, "attribution"),
     }
     scores, times = [], []
@@ -58,8 +59,34 @@ def head_sweep(images, device):
         sweep([0], [0])  # warm up
         times.append(seconds(lambda sweep=sweep: scores.append(sweep(range(12), range(12)))))
         difference = np.abs(scores[-1] - scores[0]).max()
-        agreement = (f"{difference:.1e}", f"{stats.spearmanr(scores[-1], scores[0]).statistic:.3f}")
-        row(name, duration(times[-1]), f"{times[0] / times[-1]:.1f}×", *agreement)
+        closeness = (f"{difference:.1e}", f"{stats.spearmanr(scores[-1], scores[0]).statistic:.3f}")
+        row(name, duration(times[-1]), f"{times[0] / times[-1]:.1f}×", *closeness)
+
+
+def agreement(exact, estimate):
+    """Spearman's correlation, and how many of the exact top 10 are in its top 10 and top 30."""
+    top, ranking = (np.argsort(-np.abs(changes)) for changes in (exact, estimate))
+    found = (np.isin(top[:10], ranking[:count]).sum() for count in (10, 30))
+    return stats.spearmanr(exact, estimate).statistic, *found
+
+
+def estimates(images, device):
+    """How well each estimate ranks the heads against `AblatePE`, on sets of two and four photos."""
+    pairs = np.arange(0, len(images), len(images) // 40)[:40].reshape(20, 2)
+    header("Model", "Method", "Photos in a set", "Spearman", "Top 10 in top 10", "In top 30")
+    for title, name in MODELS.items():
+        model = vi.HookedViT.from_pretrained(name, device=device)
+        sweep = partial(vi.patching_sweep, model, target=vi.AblatePE(), progress=False)
+        exact, *estimated = (
+            np.array([sweep(images[pair], method=method).table.change for pair in pairs])
+            for method in ("exact", "attribution", "layerwise")
+        )
+        for method, estimate in zip(("attribution", "layerwise"), estimated, strict=True):
+            for n_pairs in (1, 2):
+                sets = (x.reshape(-1, n_pairs, x.shape[1]).mean(1) for x in (exact, estimate))
+                found = np.array(list(map(agreement, *sets))).T
+                cells = (f"{x.mean():.3g} ({x.min():.2g} to {x.max():.2g})" for x in found)
+                row(title, method, 2 * n_pairs, *cells)
 
 
 @torch.no_grad()

@@ -1,8 +1,6 @@
 from . import plot as plot
 from .analysis.measure import measure as measure
 from .analysis.result import Result as Result
-from .analysis.sweeps.result import Sweep as Sweep
-from .analysis.sweeps.sweep import patching_sweep as patching_sweep
 from .cache.logits import ActivationCache as ActivationCache
 from .config import HookedViTConfig as HookedViTConfig
 from .config import Preprocessing as Preprocessing
@@ -19,6 +17,7 @@ from .interventions.activations import Patch as Patch
 from .interventions.components import PatchPositionalComponent as PatchPositionalComponent
 from .interventions.erasure import ErasePosition as ErasePosition
 from .interventions.move import MovePositions as MovePositions
+from .interventions.paths import PatchPath as PatchPath
 from .interventions.position import AblatePE as AblatePE
 from .interventions.position import ScalePE as ScalePE
 from .interventions.shifts import JPEG as JPEG
@@ -50,6 +49,7 @@ from .metrics.geometry import EffectiveRank as EffectiveRank
 from .metrics.geometry import EntropyRank as EntropyRank
 from .metrics.geometry import MeanCosine as MeanCosine
 from .metrics.intervals import Estimate as Estimate
+from .metrics.offset import AttentionAtOffset as AttentionAtOffset
 from .metrics.per_image import PerImageMetric as PerImageMetric
 from .metrics.probes.fitted import FittedProbe as FittedProbe
 from .metrics.probes.probe import PositionProbe as PositionProbe
@@ -58,6 +58,12 @@ from .model.block import Block as Block
 from .model.norm import Norm as Norm
 from .model.position.scheme import Positions as Positions
 from .model.position.scheme import PositionScheme as PositionScheme
+from .patching.circuits.circuit import Circuit as Circuit
+from .patching.circuits.faithfulness import Faithfulness as Faithfulness
+from .patching.circuits.find import find_circuit as find_circuit
+from .patching.circuits.find import score_edges as score_edges
+from .patching.sweeps.result import Sweep as Sweep
+from .patching.sweeps.sweep import patching_sweep as patching_sweep
 from .region import Region as Region
 from .reports.report import Report as Report
 from .reports.report import report as report

@@ -1,1 +1,1 @@
-"""Running metrics and sweeps over images, and their results."""
+"""Running metrics over images, in passes that share their work, and the results."""

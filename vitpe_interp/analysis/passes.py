@@ -11,10 +11,10 @@ from vitpe_interp.analysis.finite import FiniteCheck
 from vitpe_interp.data.images import Images
 from vitpe_interp.fingerprint import fingerprint
 from vitpe_interp.hooks.intervention import Intervention
-from vitpe_interp.hooks.point import Hook, HookPoint
-from vitpe_interp.hooks.run import Recording, Run
+from vitpe_interp.hooks.point import Hook, HookFn, HookPoint
+from vitpe_interp.hooks.run import Recording, Run, keep
 from vitpe_interp.metrics.activation import OUTPUT, Activation, BatchInfo
-from vitpe_interp.model.call import Call, CallOptions, HookList, resolve, with_points_of
+from vitpe_interp.model.call import Call, CallOptions, resolve, with_points_of
 from vitpe_interp.model.kernels.blocks import is_plain
 from vitpe_interp.vit import HookedViT
 
@@ -47,6 +47,7 @@ class Pass:
         kept: The points that `run` returns. Later passes add what they need.
         parent: The earlier pass that this one starts from, if `follow` found one.
         start: The block that it then starts at.
+        edited: The points at which an intervention or a hook acts.
     """
 
     def __init__(
@@ -69,10 +70,13 @@ class Pass:
         self._edits: dict[str, list[object]] = {}
         for name, _, owner in edits:
             self._edits.setdefault(name, []).append(_identity(owner))
+        self.edited = {name for name, fn, _ in edits if fn is not keep} | set(hooked)
         self._hook_depths = [self.depth[name] for name in hooked]
         # A point that an intervention adds fires inside one of its edits, wherever its name says.
         added = {id(owner): owner.points(model) for _, _, owner in edits if owner is not None}
-        whole = [name for name, _, owner in edits if added[id(owner)] or not _is_ours(owner)]
+        # And what an intervention keeps at one point, it reads at a later one.
+        tied = {id(o) for _, fn, o in edits if fn is keep or added[id(o)] or not _is_ours(o)}
+        whole = [name for name, _, owner in edits if id(owner) in tied]
         self._uncut = [self.depth[name] for names in (whole, *added.values()) for name in names]
 
     def point(self, name: str) -> HookPoint:
@@ -132,14 +136,14 @@ class Pass:
         options: CallOptions,
         shows: Sequence[Show],
         outcomes: Mapping["Pass", Outcome],
-        hooks: HookList = (),
+        hooks: Sequence[tuple[str, HookFn]] = (),
         differentiated: Collection[str] = (),
     ) -> Outcome:
         """Run on the pixels `x`, or on a copy of them for each of `shows`.
 
         Args:
             outcomes: Those of the earlier passes over this batch.
-            hooks: More edits, in the blocks from `start` on. They see all the copies.
+            hooks: Last edits by full name, in the blocks from `start` on. They see all the copies.
             differentiated: Points at which to keep the graph.
         """
         needed, finite = self.shown | self.kept, FiniteCheck(batch, self.title)
@@ -150,7 +154,7 @@ class Pass:
             if name in self.kept:
                 tensors[name] = copies[0]
             for show, copy in zip(shows, copies, strict=True) if name in self.shown else ():
-                show(Activation(copy, Hook(self.point(name), run), batch))
+                show(Activation(copy.detach(), Hook(self.point(name), run), batch))
 
         def read(tensor: Tensor, hook: Hook) -> None:
             finite.add(hook.name, tensor)
@@ -167,7 +171,9 @@ class Pass:
                     take(name, [tensor] * len(shows), before.run)
             if not own:
                 return Outcome(tensors, before.run)
-        call = self._call(x, options, hooks, before, len(shows))
+        call = self._call(x, options, before, len(shows))
+        for name, edit in hooks:
+            call.at(name).edits.append(edit)
         for name in differentiated:
             call.at(name).needs_grad = True
         # Each stream on the way is checked too, so that a fault is reported with its layer.
@@ -180,12 +186,10 @@ class Pass:
         finite.settle()
         return Outcome(tensors, call.run)
 
-    def _call(
-        self, x: Tensor, options: CallOptions, hooks: HookList, before: Outcome | None, copies: int
-    ) -> Call:
+    def _call(self, x: Tensor, options: CallOptions, before: Outcome | None, copies: int) -> Call:
         options = options | {"interventions": self.interventions}
         if before is None:
-            return Call(self.model, x, options, hooks)
+            return Call(self.model, x, options)
         stream, resumes = before.tensors[self._entrance], before.recording()
         if copies > 1:  # no edit is left that could ask which image a row is
             stream, options = stream.repeat(copies, 1, 1), {}
@@ -193,7 +197,7 @@ class Pass:
             if moved is not None:
                 resumes = resumes._replace(positions=moved.repeat(copies, 1, 1))
         options = options | {"start_at_layer": self.start, "grid": resumes.layout.grid}
-        call = Call(self.model, stream, options, hooks, resumes=resumes)
+        call = Call(self.model, stream, options, resumes=resumes)
         if copies == 1:  # edits and metrics may look at the pixels
             call.run.given, call.run.stream = before.run.given, call.run.given
         return call

@@ -52,6 +52,7 @@ class Run:
         positions: The (row, column) of each patch, once `hook_positions` has fired.
         positions_moved: Whether those may differ from the grid's own.
         permutation: The cell that each slot's content came from, once it has been permuted.
+        kept: The activations that an intervention asked for with `keep`, by full name.
         hooks: What happens at each point that is in use. No module holds a hook.
     """
 
@@ -68,6 +69,7 @@ class Run:
     positions: Float[Tensor, "_ patch 2"] | None = field(default=None, repr=False)
     positions_moved: bool = False
     permutation: Int[Tensor, "batch patch"] | None = field(default=None, repr=False)
+    kept: dict[str, Tensor] = field(default_factory=dict, repr=False)
     hooks: dict[str, PointHooks] = field(default_factory=dict, repr=False)
 
     @property
@@ -137,6 +139,11 @@ class Run:
         """These activations of this pass, for other passes to read or start from."""
         moved = (self.permutation, self.positions, self.positions_moved)
         return Recording(tensors, self.layout, self.origins, *moved)
+
+
+def keep(tensor: Tensor, hook: Hook) -> None:
+    """As an intervention's edit: hold the activation in `run.kept`, as all the edits left it."""
+    hook.run.kept[hook.name] = tensor
 
 
 UNHOOKED = Run(torch.empty(0), TokenLayout((0, 0)))  # for a module that is called by itself

@@ -32,8 +32,8 @@ class Block(nn.Module):
         stream = partial(HookPoint, "batch token d_model", d_model=cfg.d_model)
         self.hook_resid_pre, self.axis_gain = stream(), axis_gain_point(cfg)
         self.attention_input = stream(private=True)  # of all the heads, and not of the stream
-        sizes = {"head": cfg.n_heads, "d_model": cfg.d_model}
-        own = partial(HookPoint, "batch token head d_model", on_request=True, **sizes)
+        axes = "batch token head d_model"
+        own = partial(HookPoint, axes, on_request=True, head=cfg.n_heads, d_model=cfg.d_model)
         self.hook_q_input, self.hook_k_input, self.hook_v_input = own(), own(), own()
         self.ln1, self.attn = NORMS[cfg.norm](cfg), Attention(cfg)
         self.hook_attn_out, self.hook_resid_mid = stream(), stream()
@@ -59,7 +59,7 @@ class Block(nn.Module):
 
     def attention(self, resid_pre: Stream, position: LayerPosition, run: Run) -> Tensor:
         """The first part of `forward`: the norm, and the sum of the heads' outputs."""
-        x, own = self.attention_input(resid_pre, run), {}
+        x, own = self.attention_input(resid_pre, run), dict[int, Tensor]()
         for which, point in enumerate((self.hook_q_input, self.hook_k_input, self.hook_v_input)):
             if point.is_hooked(run):
                 inputs = point(x[:, :, None].expand(-1, -1, point.sizes["head"], -1), run)

@@ -13,7 +13,7 @@ from vitpe_interp.hooks.firing import PointHooks
 from vitpe_interp.hooks.intervention import Composed, Intervention, Interventions, flatten
 from vitpe_interp.hooks.names import Filter, not_running
 from vitpe_interp.hooks.point import Hook, HookFn
-from vitpe_interp.hooks.run import BatchRows, Recording, Run
+from vitpe_interp.hooks.run import BatchRows, Recording, Run, keep
 from vitpe_interp.hooks.scopes import Scope, pairs
 from vitpe_interp.memory import require_memory
 from vitpe_interp.model.footprint import pass_bytes
@@ -107,10 +107,11 @@ class Call:
         with with_points_of(model, own.interventions):
             self.points = model.points
             self.running = self._running(resumes is not None)
-            self.edits = [e for scope in (*model.scopes.active(), own) for e in self._added(scope)]
-        for name, fn, _ in self.edits:
+            edits = [e for scope in (*model.scopes.active(), own) for e in self._added(scope)]
+        self.edits = [edit for edit in edits if edit.fn is not keep]
+        for name, fn, _ in edits:
             if resumes is None or name in self.running:
-                self.at(name).edits.append(fn)
+                (self.at(name).readers if fn is keep else self.at(name).edits).append(fn)
             if name == "hook_input" and resumes is None:
                 self.at(name).edits.append(partial(_follow_size, model))
         was_moved = isinstance(x, MarkedStream) and x.positions_moved and resumes is None

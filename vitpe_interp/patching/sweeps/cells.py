@@ -16,6 +16,7 @@ DEFAULT_POINTS = {
     "head": ("z",),
     "patch": ("resid_pre",),
     "region": ("resid_pre",),
+    "unit": ("post",),
 }
 
 
@@ -25,15 +26,7 @@ class Selection(NamedTuple):
     labels: Mapping[str, Any]
     head: int | None = None
     region: Where | None = None
-
-
-class Cell(NamedTuple):
-    """One row of a sweep. `point` is as the user typed it, and `name` is its full name."""
-
-    layer: int
-    point: str
-    name: str
-    part: Selection
+    unit: int | None = None
 
 
 @dataclass
@@ -46,11 +39,14 @@ class Plan:
     layers: Indices
     heads: Indices
     regions: Mapping[str, Where] | None
+    units: Indices
 
     def __post_init__(self) -> None:
         require_choice("value of over", self.over, DEFAULT_POINTS)
         if self.heads is not None and self.over != "head":
             raise ValueError("heads= goes with over='head'.")
+        if self.units is not None and self.over != "unit":
+            raise ValueError("units= goes with over='unit'.")
         if self.regions is not None and self.over != "region":
             raise ValueError("regions= goes with over='region'.")
         if self.over == "region" and not (isinstance(self.regions, Mapping) and self.regions):
@@ -67,6 +63,11 @@ class Plan:
             for layer in indices("layer", self.layers, self.model.cfg.n_layers)
             for point in ([points] if isinstance(points, str) else points)
         }
+        if self.over == "unit":
+            counts = {self.model.points[name].n_units for name in self.names.values()}
+            if len(counts) > 1:
+                raise ValueError(f"These points have {sorted(counts)} units. Sweep one at a time.")
+            self._units = indices("unit", self.units, counts.pop())
 
     def _full_name(self, point: str, layer: int) -> str:
         name = self.model.points.one((point, layer))
@@ -74,12 +75,10 @@ class Plan:
             raise ValueError(f"{point!r} has no heads. Try 'z', 'q', 'k', 'v' or 'pattern'.")
         return name
 
-    def cells(self, grid: tuple[int, int]) -> list[Cell]:
-        """In the table's order. Only a pass tells the grid, since an intervention may resize."""
-        parts = self._parts(grid)
-        return [Cell(*key, name, part) for key, name in self.names.items() for part in parts]
-
-    def _parts(self, grid: tuple[int, int]) -> list[Selection]:
+    def parts(self, grid: tuple[int, int]) -> list[Selection]:
+        """The cells of each point. Only a pass tells the grid, since an intervention may resize."""
+        if self.over == "unit":
+            return [Selection({"unit": unit}, unit=unit) for unit in self._units]
         if self.over == "head":
             return [Selection({"head": head}, head=head) for head in self._heads]
         if self.over == "patch":

@@ -1,6 +1,6 @@
-"""What a sweep scores. A function of the output becomes a metric, so both take one path."""
+"""What is scored. A function of the output becomes a metric, so that both take one path."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -12,11 +12,17 @@ from torch.nn import functional as F
 
 from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.metrics.activation import N_GROUPS, OUTPUT, Activation
-from vitpe_interp.metrics.base import Accumulator, Array, Metric, Row, Setup
+from vitpe_interp.metrics.base import Accumulator, Array, Metric, Row, Setup, Tally
 from vitpe_interp.metrics.intervals import Estimate
 from vitpe_interp.precision import widened
 
 SOURCE = "source"  # the name of the source run among conditions: the first, for paired metrics
+
+NO_GRADIENT = (
+    "An estimate needs a score with a gradient, and this one has none. Pass a differentiable "
+    "function of the output, or a metric such as Loss, AttentionDistance or a probe. A sweep "
+    "with method='exact' takes any score."
+)
 
 Score = Callable[[Tensor], Any] | Metric | None
 
@@ -61,7 +67,9 @@ class OutputMean(Accumulator):
         return values.expand(len(out))
 
     def update(self, activation: Activation) -> None:
-        self.tally.add_by_group("score", self.scores(activation).detach(), activation)
+        scores = self.scores(activation)
+        self.tally.add_by_group("score", scores, activation)
+        self.tally.keep_per_image("score", scores, activation)
 
     def finish(self) -> Iterator[Row | Array]:
         default = "source's top logit" if self.has_logits else "projection on source's features"
@@ -79,6 +87,30 @@ def as_metric(score: Score) -> Metric:
             f"score is a function of the output, or a metric such as vi.SSDC(), not {score!r}."
         )
     return OutputScore(score)
+
+
+class _Overheard(Tally):
+    """Sums nothing, and holds each image's values with their graph."""
+
+    def add_by_group(self, key: Hashable, values: Tensor, activation: Activation) -> None:
+        pass
+
+    def keep_per_image(self, metric: str, values: Tensor, activation: Activation) -> None:
+        self.kept.setdefault(("values", metric), []).append(values)
+
+
+def image_scores(
+    accumulator: Accumulator, activations: Sequence[Activation]
+) -> Float[Tensor, " scored"]:
+    """`one_number` for each image, with its graph. The accumulator's own tally is lost."""
+    accumulator.tally = heard = _Overheard()
+    for activation in activations:
+        accumulator.show(activation)
+    found = [v for key, v in heard.kept.items() if isinstance(key, tuple) and key[0] == "values"]
+    if not (found and found[0][0].requires_grad):
+        raise ValueError(NO_GRADIENT)
+    values, heads = torch.stack(found[0]).mean(0), getattr(accumulator, "heads", None)
+    return values if values.ndim == 1 else values[:, heads or slice(None)].mean(1)
 
 
 def one_number(accumulator: Accumulator) -> tuple[str, np.ndarray]:

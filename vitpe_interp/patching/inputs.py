@@ -1,4 +1,4 @@
-"""What a sweep runs on: normalised pixels, or images that are decoded a batch at a time."""
+"""The input of a sweep or a circuit: normalised pixels, or images that are decoded in batches."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,13 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Int
 from torch import Tensor
 
 from vitpe_interp.analysis.measure import batch_info
 from vitpe_interp.config import Size
 from vitpe_interp.data.load import load_images
+from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.hooks.draws import content_ids
 from vitpe_interp.metrics.activation import N_GROUPS, BatchInfo, Stage
+from vitpe_interp.metrics.base import Metric
+from vitpe_interp.metrics.probes.fitted import FittedProbe
+from vitpe_interp.metrics.probes.scoring import image_marks, unseen_rows
 from vitpe_interp.model.inputs import start_run
 from vitpe_interp.streaming import pixel_batches
 from vitpe_interp.vit import HookedViT
@@ -43,6 +48,24 @@ class Inputs:
 
     def __len__(self) -> int:
         return len(self.images)
+
+    def identities(self) -> Int[np.ndarray, " image"]:
+        """A number for each image, which is equal for equal content."""
+        if self.pixels is not None:
+            return torch.cat([content_ids(image[None]) for image in self.pixels]).cpu().numpy()
+        marks = image_marks(self.images, torch.arange(len(self)))
+        return (marks @ torch.tensor([2**32, 2**16, 1])).numpy()
+
+    def scorable(self, metric: Metric) -> np.ndarray:
+        """The indices of the images, less any that `metric` was fitted on."""
+        if not isinstance(metric, FittedProbe):
+            return np.arange(len(self))
+        unseen = unseen_rows(self.images, torch.arange(len(self)), metric.fitted_on).numpy()
+        if not len(unseen):
+            raise NotApplicableError(
+                "No image is left to score the probe on: it was fitted or tuned on every one."
+            )
+        return unseen
 
     def batches(
         self, order: np.ndarray, batch_size: int, stage: Stage

@@ -206,12 +206,63 @@ def test_pixels_take_a_metric_too_but_have_no_labels():
 @pytest.mark.parametrize(
     "kind", [*KINDS, {"point": "attn_scores"}], ids=lambda kind: str(kind)[:24]
 )
-def test_attribution_is_exact_for_a_small_change(kind):
+@pytest.mark.parametrize("method", ["attribution", "layerwise"])
+def test_an_estimate_is_exact_for_a_small_change(kind, method):
     model, x = small_model(causal=True).double().requires_grad_(False), pixels().double()
     options = {"source_images": x + 1e-3 * pixels(seed=7), "score": contrast, **kind}
     exact = vi.patching_sweep(model, x, **options).table.change
-    estimate = vi.patching_sweep(model, x, method="attribution", batch_size=2, **options)
+    estimate = vi.patching_sweep(model, x, method=method, batch_size=2, **options)
     np.testing.assert_allclose(estimate.table.change, exact, atol=0.02 * exact.abs().max())
+
+
+def test_layerwise_averages_the_targets_gradient_with_one_on_the_way():
+    model, x = small_model(n_heads=8), pixels()
+    options = {"target": vi.AblatePE(), "score": contrast, "layers": 1, "heads": range(1, 7)}
+    sweep = vi.patching_sweep(model, x, method="layerwise", **options)
+    source, target = (model.run_with_cache(x, interventions=i)[1] for i in ([], vi.AblatePE()))
+    change, slopes = source["z", 1] - target["z", 1], []
+    change[:, :, [0, 7]] = 0
+    for share in (0, 0.25):
+        move = [(("z", 1), lambda z, hook, share=share: z + share * change)]
+        _, cache = model.run_with_cache(
+            x, "z", fwd_hooks=move, incl_bwd=contrast, interventions=vi.AblatePE()
+        )
+        slopes.append((cache["z_grad", 1] * change).sum((1, 3)).mean(0)[1:7])
+    np.testing.assert_allclose(sweep.table.change, sum(slopes) / 2, atol=1e-5)
+    assert (
+        vi.patching_sweep(model, x, method="layerwise", **options | {"heads": [0, 1]}).method
+        == "exact"
+    )
+
+
+def test_a_sweep_over_units_equals_a_plain_loop_and_its_gradient():
+    model, x, units = small_model(), pixels(), [3, 7, 40]
+    options = {"ablate": "zero", "score": contrast, "layers": 1}
+    exact = vi.patching_sweep(model, x, "unit", units=units, **options).table
+    loop = [model(x, interventions=vi.Ablate("post", layers=1, units=unit)) for unit in units]
+    assert exact.unit.tolist() == units
+    np.testing.assert_allclose(exact.score, [contrast(y).mean().item() for y in loop], atol=1e-5)
+    estimate = vi.patching_sweep(model, x, "unit", method="attribution", **options)
+    _, cache = model.run_with_cache(x, "post", incl_bwd=contrast)
+    expected = -(cache["post", 1] * cache["post_grad", 1]).sum(1).mean(0)
+    np.testing.assert_allclose(estimate.table.change, expected, atol=1e-5)
+    assert len(estimate.plot().get_yticks()) <= 24
+
+
+@pytest.mark.parametrize("kind", ["head", "loss", "probe"])
+def test_a_metric_that_is_a_mean_over_images_has_a_gradient(kind):
+    model, images = small_model().double(), noise_images(30)
+    score = {
+        "head": lambda: vi.AttentionEntropy(layers=[1, 2], heads=1),
+        "loss": vi.Loss,
+        "probe": lambda: vi.measure(model, images, vi.PositionProbe(layers=2)).probe(),
+    }[kind]()
+    options = {"target": vi.ScalePE(0.98), "score": score, "layers": [0, 1], "batch_size": 16}
+    exact, estimate = (
+        vi.patching_sweep(model, images, method=method, **options).table.change
+        for method in ("exact", "attribution")
+    )
+    np.testing.assert_allclose(estimate, exact, atol=0.05 * exact.abs().max())
 
 
 def test_attribution_leaves_the_weights_gradients_alone_and_ignores_dropout():
@@ -242,6 +293,9 @@ class Vandal(vi.PerImageMetric):
     ("options", "message"),
     [
         ({"target": None}, "are the same"),
+        ({"over": "unit"}, "a pass for each unit"),
+        ({"units": 3}, "units= goes with"),
+        ({"over": "unit", "units": 48}, "no unit 48"),
         ({"over": "heads"}, "Did you mean 'head'"),
         ({"point": "mlp_out"}, "has no heads"),
         ({"over": "region"}, "needs regions"),

@@ -8,6 +8,7 @@ import pandas as pd
 from vitpe_interp.errors import require_choice
 
 _VALUES = {"score": "", "change": "change in ", "recovered": "fraction recovered: "}
+_MOST_UNITS = 24
 
 
 @final
@@ -16,14 +17,14 @@ class Sweep:
     """The score of each cell of a sweep.
 
     Attributes:
-        table: One row a cell. `layer`, `point`, and `head`, or `row` and `column`, or `region`
+        table: One row a cell. `layer`, `point`, and `head`, `row` and `column`, `region` or `unit`
             say which. `change` is its `score` less the target's, and `recovered` is that as a
             fraction of the way to the source's, missing if the two do not differ. `change_low`,
             `change_high`, `recovered_low` and `recovered_high` are 95% intervals over images.
         source_score: The score of the source run; in an ablation, of the intact model.
         target_score: The score of the target run with nothing replaced.
         score_name: What was scored.
-        method: `"exact"` or `"attribution"`.
+        method: `"exact"`, `"attribution"` or `"layerwise"`.
         n_images: How many images were run.
     """
 
@@ -68,6 +69,9 @@ class Sweep:
             table = table[table["layer"] == layer]
             if "column" in down:
                 across = down.pop()
+        if "unit" in down:  # of thousands, show those with the largest change in any layer
+            largest = table["change"].abs().groupby(table["unit"]).max().nlargest(_MOST_UNITS)
+            table = table[table["unit"].isin(largest.index)]
         label = _VALUES[value] + self.score_name
         ax = table_heatmap(
             table, value, down, across, label=label, diverging=value != "score", ax=ax

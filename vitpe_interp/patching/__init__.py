@@ -1,0 +1,1 @@
+"""What carries the difference between two runs: sweeps over parts, and circuits of edges."""
