@@ -5,7 +5,11 @@ twice as fast for the same arithmetic. The two are timed once, and oneDNN must w
 """
 
 import timeit
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -17,10 +21,36 @@ _MIN_MULTIPLICATIONS = 2**22  # below this, oneDNN's setup costs more than it sa
 _MIN_IN_EACH, _MIN_IN_BATCH = 2**20, 2**24  # likewise for a batch of products, which is copied
 _MIN_SPEEDUP = 1.25
 
+_are_weights_fixed = ContextVar("are_weights_fixed", default=False)
+
+
+@contextmanager
+def fixed_weights() -> Iterator[None]:
+    """Inside the block, `linear` may leave out the gradients of weights and biases."""
+    token = _are_weights_fixed.set(True)
+    try:
+        yield
+    finally:
+        _are_weights_fixed.reset(token)
+
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return out
+
+
+class _FixedLinear(torch.autograd.Function):
+    """oneDNN's product with the gradient of its input alone, so that the input is not kept."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        return _onednn(rows.contiguous(), weight, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _onednn(grad.contiguous(), ctx.saved_tensors[0].T, None), None, None
 
 
 @cache
@@ -64,7 +94,10 @@ def linear(
     if not suits_onednn(x, x.numel() * len(weight)):
         return F.linear(x, weight, bias)
     rows = x.reshape(-1, x.shape[-1])
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() and _are_weights_fixed.get():
+        bias = None if bias is None else bias.detach()
+        out = _FixedLinear.apply(rows, weight.detach().contiguous(), bias)
+    elif torch.is_grad_enabled():
         # oneDNN's product has no gradient. A channels-last 1×1 convolution is the same, and has.
         out = F.conv2d(_as_image(rows), weight[:, :, None, None], bias)
         out = out.permute(0, 2, 3, 1).contiguous()

@@ -171,3 +171,12 @@ def test_compiled_models():
         text=True,
     )
     assert done.returncode == 0, done.stderr[-4000:]
+
+
+def test_gradients_of_activations_are_the_same_without_those_of_the_weights(always_onednn):
+    model, x = small_model(), pixels()
+    expected = copy.deepcopy(model).double().run_with_cache(x, "z", incl_bwd=True)[1]
+    cache = model.run_with_cache(x, "z", incl_bwd=True)[1]
+    assert relative_error(cache["z_grad", 0], expected["z_grad", 0]) < 1e-5
+    model(x).sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())

@@ -36,11 +36,13 @@ def write_difference(
     if runs[0].ndim == 3:
         return (runs[0] - runs[1])[None]
     block = model.blocks[int(name.split(".")[1])]
-    gain = runs[0].new_ones(()) if block.attn_gain is None else widened(block.attn_gain)
+    gain = block.attn_gain
     if name.endswith("hook_z"):
         if block.attn.ln is None:  # which would tie the heads together
             z = (runs[0][:, :, heads] - runs[1][:, :, heads]).movedim(2, 0)
-            written = products(z.flatten(1, 2), (widened(block.attn.W_O[heads]) * gain).mT)
+            weight = widened(block.attn.W_O[heads])
+            written = products(z.flatten(1, 2), (weight if gain is None else weight * gain).mT)
             return torch.unflatten(written, 1, z.shape[1:3])
         runs = block.attn.head_results(runs[0]), block.attn.head_results(runs[1])
-    return ((runs[0] - runs[1])[:, :, heads] * gain).movedim(2, 0)
+    written = (runs[0] - runs[1])[:, :, heads].movedim(2, 0)
+    return written if gain is None else written * gain

@@ -15,6 +15,7 @@ from vitpe_interp.hooks.names import Filter, not_running
 from vitpe_interp.hooks.point import Hook, HookFn
 from vitpe_interp.hooks.run import BatchRows, Recording, Run, keep
 from vitpe_interp.hooks.scopes import Scope, pairs
+from vitpe_interp.matmul import fixed_weights
 from vitpe_interp.memory import require_memory
 from vitpe_interp.model.footprint import pass_bytes
 from vitpe_interp.model.hookable import Hookable
@@ -158,7 +159,9 @@ class Call:
         if is_analysis:
             self.model.require_analysable()
         _require_memory(self.model, self.run)
-        out = self.model.propagate(self.run)
+        is_studied = any(hooks.needs_grad for hooks in self.run.hooks.values())  # and not trained
+        with fixed_weights() if is_studied else nullcontext():
+            out = self.model.propagate(self.run)
         self._require_fired(self.run.hooks)
         return handed_out(out, self.model, self.run)
 

@@ -1,6 +1,5 @@
 """Every edge's effect to first order: the change in what is sent · the receiver's gradient."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -41,57 +40,76 @@ def require_plain_inputs(wiring: Wiring, edited: set[str]) -> None:
             )
 
 
-def first_order(
-    wiring: Wiring, source: Activations, target: Activations, at: Activations, grads: Activations
-) -> Float[Tensor, " edge"]:
-    """Each edge's effect, summed over a batch, by the gradients `grads` of the run `at`."""
-    stream = widened(at[wiring.inlets[0].reads])
-    effects = stream.new_zeros(wiring.n_edges)
-    sent = stream.new_empty(wiring.n_senders, *stream.shape[1:])
-    for image in range(len(stream)):  # one at a time, since `sent` holds a stream for each sender
-        one, other, here, slopes = (
-            {name: x[image : image + 1] for name, x in run.items()}
-            for run in (source, target, at, grads)
-        )
-        for outlet, span in wiring.spans():
-            sent[span] = wiring.difference(outlet, one, other)[:, 0]
-        for inlets, slope in _slopes(wiring, here, slopes):
-            inlet = inlets[0]
-            if inlet.is_signal:
-                product = slope * (one[inlet.point] - other[inlet.point])
-                axis = wiring.model.own_points[inlet.point].axes.index("head")
-                found = product.movedim(axis, 0).flatten(1).sum(1)
+class FirstOrder:
+    """Sums each edge's effect over images, into `total`."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        self.wiring, self.total = wiring, torch.zeros(wiring.n_edges, dtype=torch.float64)
+        # Inlets that are multiplied together, in one read of the senders: up to a block's v_input.
+        self._groups: list[list[Inlet]] = [[]]
+        for inlet in (each for each in wiring.inlets if not each.is_signal):
+            self._groups[-1].append(inlet)
+            self._groups += [[]] if inlet.point.endswith("v_input") else []
+        self._maps: dict[str, tuple[Tensor, Tensor]] = {}
+        self._sent = self._slopes = torch.empty(0)  # of one image, since they are large
+
+    def add(
+        self, source: Activations, target: Activations, at: Activations, grads: Activations
+    ) -> None:
+        """One batch, by the gradients `grads` of the run `at`."""
+        wiring, stream = self.wiring, widened(at[self.wiring.inlets[0].reads])
+        if self._sent.shape[1:] != stream.shape[1:]:
+            most = max(sum(len(inlet.labels) for inlet in group) for group in self._groups)
+            self._sent = stream.new_empty(wiring.n_senders, *stream.shape[1:])
+            self._slopes = stream.new_empty(most, *stream.shape[1:])
+        effects = stream.new_zeros(wiring.n_edges)
+        for inlet in (each for each in wiring.inlets if each.is_signal):
+            product = widened(grads[inlet.point]) * (source[inlet.point] - target[inlet.point])
+            axis = wiring.model.own_points[inlet.point].axes.index("head")
+            effects[inlet.edges] = product.movedim(axis, 0).flatten(1).sum(1)
+        for image in range(len(stream)):
+            one, other, here, slopes = (
+                {name: x[image : image + 1] for name, x in run.items()}
+                for run in (source, target, at, grads)
+            )
+            for outlet, span in wiring.spans():
+                self._sent[span] = wiring.difference(outlet, one, other)[:, 0]
+            for group in filter(None, self._groups):
+                for inlet, found in zip(group, self._products(group, here, slopes), strict=True):
+                    effects[inlet.edges] += found[:, : len(inlet.senders)].flatten()
+        self.total += effects.cpu()
+
+    def _products(
+        self, group: list[Inlet], at: Activations, grads: Activations
+    ) -> tuple[Float[Tensor, "_receiver sender"], ...]:
+        counts = [len(inlet.labels) for inlet in group]
+        slopes = self._slopes[: sum(counts)]
+        for inlet, slope in zip(group, slopes.split(counts), strict=True):
+            if inlet.point.endswith("_input"):
+                self._carry_back(inlet, at, grads, slope)
             else:
-                found = linear(sent[: len(inlet.senders)].flatten(1), slope.flatten(1)).T
-            effects[inlet.edges.start : inlets[-1].edges.stop] += found.flatten()
-    return effects
+                slope.copy_(grads[inlet.point])
+        heard = self._sent[: len(group[-1].senders)]
+        return tuple(linear(slopes.flatten(1), heard.flatten(1)).split(counts))
 
-
-def _slopes(
-    wiring: Wiring, at: Activations, grads: Activations
-) -> Iterator[tuple[list[Inlet], Tensor]]:
-    """The gradient at each receiver. A block's q, k and v hear the same senders, so go together."""
-    for index, inlet in enumerate(wiring.inlets):
-        if kind_of(inlet.point) == "q_input":
-            together = wiring.inlets[index : index + 3]
-            block = wiring.model.blocks[wiring.model.own_points[inlet.point].layer()]
-            slope = torch.cat([widened(grads[gradient_point(each)][0]) for each in together], 1)
-            yield together, _at_head_inputs(block, widened(at[inlet.reads][0]), slope)
-        elif not inlet.point.endswith("_input"):
-            yield [inlet], widened(grads[inlet.point])
-
-
-def _at_head_inputs(
-    block: Any, stream: Float[Tensor, "token d_model"], slope: Float[Tensor, "token input d_head"]
-) -> Float[Tensor, "input token d_model"]:
-    """The chain rule from each head's q, k and v back through its weights and the norm."""
-    norm, (_, n_inputs, d_head) = block.ln1, slope.shape
-    weight = norm.centre(widened(block.attn.qkv.weight) * norm.weight)
-    weight = weight[: n_inputs * d_head].unflatten(0, (n_inputs, d_head))
-    centred = norm.centre(stream)
-    scale = norm.scale(centred)
-    unit, slope = centred / scale, slope / scale[..., None]
-    pulled = products(slope.transpose(0, 1), weight.mT)
-    # A change along the stream itself is divided out again by the scale.
-    along = torch.linalg.vecdot(pulled, unit)[..., None] / stream.shape[-1]
-    return torch.addcmul(pulled, along, unit, value=-1, out=pulled.new_empty(pulled.shape))
+    def _carry_back(
+        self,
+        inlet: Inlet,
+        at: Activations,
+        grads: Activations,
+        out: Float[Tensor, "head token d_model"],
+    ) -> None:
+        """The chain rule from each head's q, k or v back through its weights and the norm."""
+        model, name = self.wiring.model, gradient_point(inlet)
+        block: Any = model.blocks[int(name.split(".")[1])]
+        if name not in self._maps:  # from the normalised stream, with the norm's gain folded in
+            weight, bias = (widened(getattr(block.attn, f"{k}_{name[-1].upper()}")) for k in "Wb")
+            folded = block.ln1.centre(weight.mT * block.ln1.weight).mT.contiguous()
+            self._maps[name] = folded, bias + widened(block.ln1.bias) @ weight
+        weight, bias = self._maps[name]
+        centred = block.ln1.centre(widened(at[inlet.reads][0]))
+        scale = block.ln1.scale(centred)
+        slope = (widened(grads[name][0]) / scale[..., None]).transpose(0, 1)
+        # A change along the stream itself is divided out again by the scale.
+        along = (slope * (widened(at[name][0]) - bias).transpose(0, 1)).sum(-1, keepdim=True)
+        torch.addcmul(products(slope, weight), along, centred / scale / -out.shape[-1], out=out)

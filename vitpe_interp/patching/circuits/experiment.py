@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -15,7 +14,7 @@ from vitpe_interp.interventions.writes import Activations
 from vitpe_interp.memory import free_bytes, require_memory
 from vitpe_interp.model.footprint import point_bytes
 from vitpe_interp.patching.circuits.attribution import (
-    first_order,
+    FirstOrder,
     gradient_point,
     require_plain_inputs,
 )
@@ -23,7 +22,6 @@ from vitpe_interp.patching.circuits.rewiring import CutAllBut, Hooks, cut_one
 from vitpe_interp.patching.circuits.wiring import Chosen, Wiring
 from vitpe_interp.patching.runs import Pair, Runs, require_one_grid
 from vitpe_interp.patching.scores import NO_GRADIENT, one_number
-from vitpe_interp.precision import precise
 from vitpe_interp.streaming import default_batch_size, progress_bar
 
 # A search goes over the images many times. The two runs are kept for as many as fit in this.
@@ -100,18 +98,17 @@ class Experiment:
             at.follow([runs.source], latest=0)
         before = set(runs.source.kept)
         at.keep([*names, *runs.scored, *(inlet.reads for inlet in wiring.inlets)])
-        total: Tensor | int = 0
+        sums = FirstOrder(wiring)
         with progress_bar(len(self.order), "Scoring edges", self.progress) as bar:
             for pair in self._pairs(names if at is runs.source else ()):
                 batch, both = pair.pixels.batch, (pair.source.tensors, pair.target.tensors)
                 outcomes = [pair.source] if at is runs.source else self._on_the_way(at, pair, names)
                 for outcome in outcomes:
-                    grads = runs.gradients(outcome, batch, names)
-                    total = total + precise(first_order(wiring, *both, outcome.tensors, grads))
+                    sums.add(*both, outcome.tensors, runs.gradients(outcome, batch, names))
                 bar.update(len(batch.ids))
         runs.source.kept = before
         n_gradients = len(self.order) * (1 if at is runs.source else _STEPS)
-        effects = torch.as_tensor(total).cpu().numpy() / n_gradients / self._gap()[0]
+        effects = sums.total.numpy() / n_gradients / self._gap()[0]
         if not np.isfinite(effects).all():
             raise ValueError("The score's gradient is not finite. Use fp32, or another score.")
         if not effects.any():
