@@ -60,6 +60,7 @@ nav:
       - interventions.md
       - shifts.md
       - sweeps.md
+      - circuits.md
   - Measure:
       - metrics.md
       - probes.md
@@ -85,6 +86,6 @@ nav:
       - Images: api/images.md
       - Interventions: api/interventions.md
       - Metrics: api/metrics.md
-      - Measurements and sweeps: api/analysis.md
+      - Measurements, sweeps and circuits: api/analysis.md
       - Training and studies: api/training.md
       - Figures and viewers: api/figures.md

@@ -157,6 +157,24 @@ def test_an_edit_inside_the_blocks_starts_edges_of_its_own(edit):
     assert_edges_span_the_gap(model, source=(edit,), target=(vi.AblatePE(),))
 
 
+def test_what_a_block_of_your_own_adds_starts_edges_too():
+    class Leaky(vi.Block):
+        def forward(self, resid_pre, position, run):
+            return super().forward(resid_pre, position, run) + resid_pre.roll(1, 1)
+
+    plain = small_model(image_size=16)
+    model = vi.HookedViT(plain.cfg, plain.state_dict(), block=Leaky)
+    assert_edges_span_the_gap(model, target=(vi.AblatePE(),))
+    assert "1_resid_post edit" in set(vi.score_edges(model, pixels(), **NO_PE).sender)
+
+
+def test_the_fast_path_finds_the_same_edges():
+    left = vi.AttentionAtOffset(offset=(0, -1), layers=1, heads=planted.POSITIONAL)
+    model = planted.planted_model().accelerated()
+    circuit = vi.find_circuit(model, noise_images(4), **NO_PE, score=left)
+    assert sorted(circuit.edges.receiver) == ["L1H2.k", "L1H2.q"]
+
+
 def test_position_that_enters_a_head_directly_is_an_edge():
     model = small_model("alibi", alibi_slopes=[4, 0])
     circuit = vi.find_circuit(

@@ -319,6 +319,28 @@ def sweep(options, device):
     return vi.patching_sweep(model_on(device), IMAGES[:4], progress=False, **options).table
 
 
+@each({"AttentionAtOffset": vi.AttentionAtOffset(offset=(0, 1), layers=1)})
+def sweep_estimates(local, device):
+    model, options = model_on(device, n_heads=4), {"target": vi.AblatePE(), "progress": False}
+    by_head = vi.patching_sweep(model, IMAGES[:4], method="layerwise", score=local, **options)
+    by_unit = vi.patching_sweep(model, IMAGES[:4], "unit", method="attribution", **options)
+    return by_head.table, by_unit.table
+
+
+@feature
+def circuit(device):
+    model, x = model_on(device, ("learned", "rope")), pixels().to(device)
+    found = vi.find_circuit(model, x, target=vi.AblatePE(), faithfulness=0.5, confirm=3)
+    return found.edges, found.faithfulness(IMAGES[:2], n_random=1).table
+
+
+@feature
+def patch_path(device):
+    source = cache_on(device, interventions=vi.AblatePE())
+    path = vi.PatchPath(("z", 0), ("k_input", 1), source, heads=1, sender_heads=0, region=TOP)
+    return model_on(device)(pixels().to(device), interventions=path)
+
+
 @feature
 def sweep_of_pixels(device):
     x = pixels().to(device)

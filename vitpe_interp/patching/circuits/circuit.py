@@ -150,9 +150,11 @@ class Circuit:
         if max_edges < 1:
             raise ValueError(f"max_edges must be 1 or more, not {max_edges}.")
         shown = self.edges.head(max_edges)
+        effects = shown["effect"].where(shown["effect"].abs() > shown["attribution"].abs())
+        weights = effects.fillna(shown["attribution"])  # the larger of the two, as in the ranking
         arrows = [
             Arrow(sender, node_of(receiver), receiver.partition(".")[2], weight)
-            for sender, receiver, weight in shown[["sender", "receiver", "attribution"]].to_numpy()
+            for sender, receiver, weight in zip(shown.sender, shown.receiver, weights, strict=True)
         ]
         count = _count(len(self.edges), "edge")
         count = count if len(shown) == len(self.edges) else f"the strongest {len(shown)} of {count}"
