@@ -7,8 +7,9 @@ from fancy_einsum import einsum
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from vitpe_interp.cache.qk import QKTerms
 from vitpe_interp.cache.recorder import PosSlice
-from vitpe_interp.cache.stacks import Stacks, sliced, sums_to
+from vitpe_interp.cache.stacks import sliced, sums_to
 from vitpe_interp.errors import NotApplicableError, require_choice
 from vitpe_interp.hooks.run import Run
 from vitpe_interp.memory import require_memory
@@ -20,7 +21,7 @@ _LINEAR = (Pool, Linear, nn.Linear, CosineHead)  # the last, once its scale is f
 
 
 @final
-class ActivationCache(Stacks):
+class ActivationCache(QKTerms):
     """What `run_with_cache` recorded. Every entry is a copy that shares nothing.
 
     Example:

@@ -28,11 +28,11 @@ def sliced(tensor: Tensor, axis: int, chosen: PosSlice) -> Tensor:
     return part.squeeze(axis) if is_single else part
 
 
-def sums_to(total: Tensor, parts: Iterable[Tensor]) -> bool:
+def sums_to(total: Tensor, parts: Iterable[Tensor], rounding: float = _ROUNDING) -> bool:
     """Whether `parts` add up to `total` at every token, to the rounding of its precision."""
     terms = [widened(part) for part in parts]
     error = (widened(total) - sum(terms)).norm(dim=-1)
-    rounding = max(_ROUNDING, 4 * torch.finfo(total.dtype).eps)
+    rounding = max(rounding, 4 * torch.finfo(total.dtype).eps)
     return bool((error <= rounding * sum(term.norm(dim=-1) for term in terms)).all())
 
 
@@ -104,7 +104,7 @@ class Stacks(CacheEntries):
         if incl_remainder:
             parts["remainder"] = widened(self._stream(end, mlp_input)) - sum(parts.values())
         elif incl_embeds and mode == "all":
-            _require_sum(self._stream(end, mlp_input), parts.values(), "The stream")
+            require_sum(self._stream(end, mlp_input), parts.values(), "The stream")
         return self._stacked(parts, end, mlp_input, apply_ln, pos_slice, return_labels)
 
     @torch.no_grad()
@@ -134,7 +134,7 @@ class Stacks(CacheEntries):
             written = self.points.one(("attn_out", block))
             if written in self.tensors and not incl_remainder:
                 total = sliced(self[written], -2, pos_slice).to(self["z", block].dtype)
-                _require_sum(total, [*heads, bias], written)
+                require_sum(total, [*heads, bias], written)
             parts |= {f"L{block}H{head}": result for head, result in enumerate(heads)}
         if incl_remainder:
             stream = widened(sliced(self._stream(end), -2, pos_slice))
@@ -172,15 +172,9 @@ class Stacks(CacheEntries):
             pos_slice: The one that the stack was made with.
             batch_slice: The images to keep.
         """
-        end, cfg = self._end(layer, mlp_input), self.model.cfg
-        is_final = end == cfg.n_layers
-        n_tokens = len(self._kept())
-        scale = torch.ones(*self.permutation.shape[:-1], n_tokens, 1)
-        owner = "ln_final" if is_final else f"blocks.{end}.ln{1 + mlp_input}"
-        if (norm := attrgetter(owner)(self.model)) is not None:
-            scale = self[f"{owner}.hook_scale"].expand_as(scale)  # a pooled stream has only one
-        scale = sliced(scale, -2, pos_slice).to(residual_stack.device)
-        expected = (*scale.shape[:-1], cfg.d_model)
+        norm, scale = self._frozen_norm(self._end(layer, mlp_input), mlp_input, pos_slice)
+        scale = scale.to(residual_stack.device)
+        expected = (*scale.shape[:-1], self.model.cfg.d_model)
         if residual_stack.shape[-len(expected) :] != expected:
             raise ValueError(
                 f"Expected a stack that ends in shape {expected}, got "
@@ -191,6 +185,15 @@ class Stacks(CacheEntries):
         stack = widened(residual_stack)
         stack = stack if norm is None else norm.centre(stack) / scale
         return sliced(stack, -len(expected), batch_slice)
+
+    def _frozen_norm(self, end: int, mlp_input: bool, pos_slice: PosSlice) -> tuple[Any, Tensor]:
+        """The norm that reads the stream at `end`, if there is one, and each token's scale."""
+        scale = torch.ones(*self.permutation.shape[:-1], len(self._kept()), 1)
+        is_final = end == self.model.cfg.n_layers
+        owner = "ln_final" if is_final else f"blocks.{end}.ln{1 + mlp_input}"
+        if (norm := attrgetter(owner)(self.model)) is not None:
+            scale = self[f"{owner}.hook_scale"].expand_as(scale)  # a pooled stream has only one
+        return norm, sliced(scale, -2, pos_slice)
 
     def _kept(self) -> Tensor:
         """The tokens that the cache holds."""
@@ -258,7 +261,7 @@ class Stacks(CacheEntries):
         return (stack, list(parts)) if return_labels else stack
 
 
-def _require_sum(total: Tensor, parts: Iterable[Tensor], what: str) -> None:
+def require_sum(total: Tensor, parts: Iterable[Tensor], what: str) -> None:
     if not sums_to(total, parts):
         raise ValueError(
             f"{what} was edited in this run, so its parts do not sum to it. "

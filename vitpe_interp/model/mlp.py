@@ -52,5 +52,9 @@ class MLP(nn.Module):
         return self.up.weight.T
 
     @property
+    def b_out(self) -> Float[Tensor, " d_model"]:
+        return self.down.bias
+
+    @property
     def W_out(self) -> Float[Tensor, "d_mlp d_model"]:
         return self.down.weight.T
