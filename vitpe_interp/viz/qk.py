@@ -21,9 +21,9 @@ _KINDS = {
     "score bias": ("#882255", ["score_bias"]),
     "mean × mean (by rotation)": ("#CC79A7", ["mean_mean"]),
     "position × position": ("#D55E00", ["position_position"]),
-    "position × mean": ("#E69F00", ["position_mean", "mean_position"]),
+    "mean × position": ("#E69F00", ["position_mean", "mean_position"]),
     "position × content": ("#F0D9A0", ["position_content", "content_position"]),
-    "content × mean": ("#A9D5F0", ["content_mean", "mean_content"]),
+    "mean × content": ("#A9D5F0", ["content_mean", "mean_content"]),
     "content × content": ("#4C9BD0", ["content_content"]),
 }
 
