@@ -1,11 +1,12 @@
 """What a model is: its architecture, its position scheme, and how it expects its images."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, Literal, Self
+from dataclasses import FrozenInstanceError, asdict, dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from vitpe_interp.errors import require_choice, require_positive
 from vitpe_interp.field_types import normalise_fields, plain
+from vitpe_interp.habits import advice, no_attribute
 from vitpe_interp.token_layout import TokenLayout
 
 Size = int | Sequence[int]
@@ -118,6 +119,7 @@ class HookedViTConfig:
         activation: The MLP's nonlinearity.
         gated_mlp: Multiply the activation by a second projection (SwiGLU, with `silu`).
         layer_scale: Whether attention and MLP outputs have a learned gain a channel.
+        final_norm_folded: Whether `folded` has moved the final norm's gain into the map after it.
         dropout: Applied to the embedding and to what blocks write, in training only.
         preprocessing: By default, cover `image_size`, crop the centre and scale to [-1, 1].
         why_no_preprocessing: Set where a checkpoint's preprocessing is not known, which is then
@@ -178,6 +180,7 @@ class HookedViTConfig:
     activation: Nonlinearity = "gelu"
     gated_mlp: bool = False
     layer_scale: bool = False
+    final_norm_folded: bool = field(default=False, repr=False, metadata=_ADDED_LATER)
     dropout: float = 0.0
 
     preprocessing: Preprocessing | None = field(default=None, repr=False)
@@ -238,6 +241,19 @@ class HookedViTConfig:
     @property
     def d_head(self) -> int:
         return self.d_model // self.n_heads
+
+    # TransformerLens's names.
+    n_ctx = property(lambda self: self.layout.n_tokens, doc="The tokens at the native size.")
+    d_vocab_out = property(lambda self: self.n_classes, doc="`n_classes`.")
+    act_fn = property(lambda self: self.activation, doc="`activation`.")
+    eps = property(lambda self: self.ln_eps, doc="`ln_eps`.")
+    normalization_type = property(lambda self: {"layer": "LN", "rms": "RMS"}[self.norm])
+    model_name = property(lambda self: self.provenance.get("source", "custom"))
+
+    if not TYPE_CHECKING:  # to which every name would then exist
+
+        def __getattr__(self, name):
+            raise no_attribute("model.cfg", name)
 
     @property
     def size_step(self) -> int:
@@ -343,3 +359,11 @@ class HookedViTConfig:
         if values.get("preprocessing") is not None:
             values["preprocessing"] = Preprocessing(**values["preprocessing"])
         return cls(**values)
+
+
+def _refuse_assignment(cfg: HookedViTConfig, name: str, value: object) -> None:
+    way = advice("model.cfg", name) or " dataclasses.replace makes one for a new model."
+    raise FrozenInstanceError(f"A config is frozen, so {name!r} cannot be set.{way}")
+
+
+HookedViTConfig.__setattr__ = _refuse_assignment  # type: ignore[assignment]

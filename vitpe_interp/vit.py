@@ -3,8 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, Literal, Self, Unpack
+from typing import Any, Literal, Never, Self, Unpack
 
 import torch
 from jaxtyping import Float
@@ -16,14 +15,16 @@ from vitpe_interp.config import HookedViTConfig, Size
 from vitpe_interp.devices import can_compile
 from vitpe_interp.distributed import local_device
 from vitpe_interp.errors import require_choice
+from vitpe_interp.habits import advice
 from vitpe_interp.hooks.intervention import Composed, Interventions, flatten
 from vitpe_interp.hooks.names import Filter
 from vitpe_interp.hooks.point import HookFn
 from vitpe_interp.hooks.scopes import Scope, pairs
 from vitpe_interp.model.call import Call, CallOptions, HookList, resolve
+from vitpe_interp.model.folding import folded
 from vitpe_interp.model.hookable import Hookable
 from vitpe_interp.model.inputs import start_run
-from vitpe_interp.model.linear import CosineHead, Linear
+from vitpe_interp.model.linear import Linear
 from vitpe_interp.model.network import Pixels
 from vitpe_interp.model.rebuilding import require_as_configured
 from vitpe_interp.model.streams import unmarked
@@ -60,6 +61,7 @@ class HookedViT(Hookable):
         device: Device = None,
         dtype: torch.dtype | str | None = None,
         fast: bool = False,
+        **unknown: Never,
     ) -> Self:
         """Load a hub id, a name in timm, a folder, or a model that ships with the package.
 
@@ -76,12 +78,15 @@ class HookedViT(Hookable):
             device: The CPU by default.
             dtype: A dtype, its name, or `"auto"` for the stored one. fp32 by default.
             fast: Take the fast path; see `accelerated`.
+            unknown: Any other keyword is an error.
 
         Returns:
             The model, in evaluation mode. `cfg.provenance` has its `source` and hub `commit`.
         """
         from vitpe_interp.checkpoints.load import float_dtype, read_checkpoint
 
+        for keyword in unknown:
+            raise TypeError(f"Unknown keyword {keyword!r}.{advice('keyword', keyword)}")
         cfg, weights = read_checkpoint(
             name,
             revision=revision,
@@ -174,27 +179,27 @@ class HookedViT(Hookable):
             vi.measure(siglip.with_classes(["cat", "dog"]), "pets/", vi.Accuracy())
             ```
         """
-        from vitpe_interp.checkpoints.text_towers import checked_prompts, load_text_tower, text_head
+        from vitpe_interp.model.zero_shot import with_text_head
 
-        classes, templates = checked_prompts(classes, templates)
-        tower = load_text_tower(text_model, tokenizer, self.cfg.provenance)
-        names, weight, bias, problem_type = text_head(classes, templates, *tower)
-        if (width := self.cfg.d_projection or self.pool.width) != weight.shape[1]:
-            raise ValueError(f"The embeddings of text have width {weight.shape[1]}, not {width}.")
-        model = copy.deepcopy(self)
-        with torch.device("meta"):  # so that no weight is drawn
-            model.head = CosineHead(width, len(names))
-        model.head.load_state_dict({"weight": weight, "bias": bias}, assign=True)
-        model.head.to(self.device, self.dtype)
-        model.cfg = replace(
-            self.cfg,
-            n_classes=len(names),
-            class_names=names,
-            cosine_head=True,
-            problem_type=problem_type,
-            provenance={**self.cfg.provenance, "templates": templates},
-        )
-        return model
+        return with_text_head(self, classes, templates, text_model, tokenizer)
+
+    def folded(self, final_norm: bool = True) -> Self:
+        """A copy whose norms only centre and divide, and that has no LayerScale.
+
+        Their gains and biases are moved into the weights, so its output and stream are the same.
+
+        Args:
+            final_norm: Also fold the final norm into the linear map after it, if there is one.
+                That copy has no `patch_features`.
+
+        Example:
+            ```python
+            folded = model.folded()
+            parts = folded.run_with_cache(x)[1].decompose_resid(2, apply_ln=True)
+            q = parts.sum(0) @ folded.W_Q[2, 1] + folded.b_Q[2, 1]
+            ```
+        """
+        return folded(self, final_norm)
 
     def accelerated(self) -> Self:
         """A copy on the fast path: the blocks' matrices in half precision.
@@ -255,6 +260,8 @@ class HookedViT(Hookable):
             Shape (batch, rows, columns, d_model).
         """
         call, found = Call(self, x, options), []
+        if self.cfg.final_norm_folded:
+            raise ValueError("Patch features need the final norm: use folded(final_norm=False).")
         if call.run.stop is not None:
             raise ValueError("patch_features reads the last block, so it takes no stop_at_layer.")
         call.read({call.points.one(("resid_post", -1)): lambda stream, _: found.append(stream)})
@@ -324,7 +331,9 @@ class HookedViT(Hookable):
             raise ValueError("incl_bwd needs gradients, which torch.inference_mode rules out.")
         if incl_bwd is True and (self.head is None or call.run.stop is not None):
             raise ValueError("This call has no logits. Pass a function of its output as incl_bwd.")
-        names = call.select(_all_but_results if names_filter is None else names_filter)
+        names = call.select(
+            self._default_filter(call.points) if names_filter is None else names_filter
+        )
         recorder = Recorder(call, names, pos_slice, device, gradients=bool(incl_bwd))
         with torch.set_grad_enabled(bool(incl_bwd)):
             out = call.execute()
@@ -377,12 +386,17 @@ class HookedViT(Hookable):
         lists = (pair, []) if dir == "fwd" else ([], pair)
         self.scopes.added.append(self._scope(*lists, is_permanent))
 
+    def add_perma_hook(
+        self, name: Filter, hook: HookFn, dir: Literal["fwd", "bwd"] = "fwd"
+    ) -> None:
+        """`add_hook` with `is_permanent=True`."""
+        self.add_hook(name, hook, dir, is_permanent=True)
+
     def reset_hooks(self, including_permanent: bool = False) -> None:
         """Remove what `add_hook` added, and clear every `hook.ctx`. Open `with` blocks stay."""
         kept = [scope for scope in self.scopes.added if scope.is_permanent]
         self.scopes.added = [] if including_permanent else kept
-        for point in self.hook_dict.values():
-            point.ctx.clear()
+        self.clear_contexts()
 
     def _scope(self, fwd_hooks: HookList, bwd_hooks: HookList, is_permanent: bool = False) -> Scope:
         scope = Scope((), pairs(fwd_hooks), pairs(bwd_hooks), is_permanent)
@@ -405,7 +419,3 @@ def _call(model: Hookable, x: Any, options: CallOptions, dropout: float) -> Tens
     call = Call(model, x, options)
     call.run.dropout = dropout
     return call.execute(is_analysis=False)
-
-
-def _all_but_results(name: str) -> bool:
-    return not name.endswith("hook_result")

@@ -1,14 +1,15 @@
 """Recorded activations, looked up by name."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
 from vitpe_interp.errors import require_choice
+from vitpe_interp.habits import no_attribute
 from vitpe_interp.hooks.names import Key, Points
 from vitpe_interp.model.hookable import Hookable
 from vitpe_interp.token_layout import TokenLayout
@@ -57,6 +58,11 @@ class CacheEntries(Mapping[Any, Tensor]):
     def n_prefix(self) -> int:
         """How many tokens come before the patches."""
         return self.layout.n_prefix
+
+    @property
+    def cache_dict(self) -> dict[str, Tensor]:
+        """`tensors`, by its name in TransformerLens."""
+        return self.tensors
 
     def name_of(self, key: Key) -> str:
         """The full name of a cached entry: `("q", -1)` may be `blocks.11.attn.hook_q`."""
@@ -135,6 +141,21 @@ class CacheEntries(Mapping[Any, Tensor]):
         self.tensors = {name: tensor[0] for name, tensor in self.tensors.items()}
         self.permutation, self.has_batch_dim = self.permutation[0], False
         return self
+
+    def apply_slice_to_batch_dim(self, batch_slice: Any) -> Self:
+        """A cache of some images: a slice, a list, (start, stop), or an index, with no axis."""
+        if not self.has_batch_dim:
+            raise ValueError("This cache's batch axis was removed, so it cannot be sliced.")
+        index = slice(*batch_slice) if isinstance(batch_slice, tuple) else batch_slice
+        rows = torch.arange(len(self.permutation), device=self.permutation.device)[index]
+        tensors = {name: t[rows.flatten().to(t.device)] for name, t in self.tensors.items()}
+        some = replace(self, tensors=tensors, permutation=self.permutation[rows.flatten()])
+        return some if rows.ndim else some.remove_batch_dim()
+
+    if not TYPE_CHECKING:  # to which every name would then exist
+
+        def __getattr__(self, name):
+            raise no_attribute("cache", name)
 
     def __repr__(self) -> str:
         n_images = len(self.permutation) if self.has_batch_dim else 1

@@ -10,6 +10,7 @@ from torch import Tensor
 from vitpe_interp.cache.recorder import PosSlice, kept_tokens
 from vitpe_interp.cache.stacks import Stacks, require_sum, sliced
 from vitpe_interp.memory import require_memory
+from vitpe_interp.model.folding import reading
 from vitpe_interp.precision import widened
 
 _Projection = Tensor | None  # (d_model,) or (d_model, output)
@@ -130,14 +131,15 @@ class NeuronStacks(Stacks):
         after = self._writes(end, False, kinds) | self._embeddings()
         after = {label: sliced(part, -2, pos_slice) for label, part in after.items()}
         bias = after.pop("ln_pre_bias", torch.zeros_like(after["embed"]))
-        heads, neurons = {}, []
+        heads, neurons = dict[str, Tensor](), list[tuple[Tensor, Tensor]]()
         for block in range(end + mlp_input):
             *results, own = self._heads_and_bias(block, pos_slice)
             heads |= {f"L{block}H{head}": result for head, result in enumerate(results)}
             bias = bias + own
         for block in range(end if expand_neurons else 0):
             sizes, directions, own = self._neurons(block, pos_slice)
-            neurons, bias = [*neurons, (sizes, directions)], bias + own
+            neurons.append((sizes, directions))
+            bias = bias + own
         after["bias"] = bias
         parts = [*heads.values(), *(x @ w for x, w in neurons), *after.values()]
         if incl_remainder:
@@ -162,7 +164,7 @@ class NeuronStacks(Stacks):
         if (norm := block.mlp.ln) is not None:
             sizes = sizes / sliced(self["mlp.ln.hook_scale", layer], -2, pos_slice)
             bias = bias + norm.bias.to(sizes) @ directions
-            directions = norm.centre(directions.T * norm.weight.to(sizes)).T
+            directions = reading(norm, directions.T).T
         if (gain := block.mlp_gain) is not None:
             directions, bias = directions * gain.to(sizes), bias * gain.to(sizes)
         if checked and (written := self.points.one(("mlp_out", layer))) in self.tensors:
@@ -187,6 +189,8 @@ class NeuronStacks(Stacks):
         scale = like.new_ones(1)
         if norm_at is not None and (found := self._frozen_norm(*norm_at))[0] is not None:
             centre, scale = found[0].centre, found[1].to(like.device)
+        if norm_at is not None and projection is not None:  # refuse it if it needs the norm's gain
+            self._marked(like.new_zeros(len(projection)), *norm_at[:2]) @ projection.to(like)
         read = _reader(None if projection is None else projection.reshape(len(projection), -1))
         stack = like.new_empty(n_parts, *like.shape[:-1], width)
         blocks = stack[len(before) : n_parts - len(after)].tensor_split(max(1, len(neurons)))
@@ -196,7 +200,9 @@ class NeuronStacks(Stacks):
             )
         for row, part in (*enumerate(before), *enumerate(after, n_parts - len(after))):
             stack[row] = read(centre(part)) / scale
-        return stack[..., 0] if projection is not None and projection.ndim == 1 else stack
+        if projection is None:
+            return stack if norm_at is None else self._marked(stack, *norm_at[:2])
+        return stack[..., 0] if projection.ndim == 1 else stack
 
     def _width(self, projection: _Projection) -> int:
         d_model = self.model.cfg.d_model

@@ -17,6 +17,7 @@ from vitpe_interp.hooks.intervention import Interventions
 from vitpe_interp.hooks.names import Indices, indices
 from vitpe_interp.hooks.run import BatchRows
 from vitpe_interp.memory import require_memory
+from vitpe_interp.model.folding import reading
 from vitpe_interp.model.hookable import Hookable
 from vitpe_interp.model.position.encoding import LayerPosition
 from vitpe_interp.model.position.rope import STYLES
@@ -134,7 +135,7 @@ class QKTerms(NeuronStacks):
         parts = self._embeddings() | self._writes(layer, False, ("attn_out", "mlp_out", "pos_out"))
         biases = torch.zeros_like(parts["embed"])  # of attention's outputs, which no head owns
         if heads:
-            split = {}
+            split = dict[str, Tensor]()
             for label, part in parts.items():
                 if label.endswith("attn_out"):
                     earlier = int(label.partition("_")[0])
@@ -147,8 +148,7 @@ class QKTerms(NeuronStacks):
         scale, sides = self["scale", layer, "ln1"], []
         for weight, bias in ((block.attn.W_Q, block.attn.b_Q), (block.attn.W_K, block.attn.b_K)):
             weight, bias = weight[head].to(biases), bias[head].to(biases)
-            # Centring is symmetric, so the weight can take it in place of every part.
-            reader = block.ln1.centre(weight.T * block.ln1.weight.to(weight)).T
+            reader = reading(block.ln1, weight.T).T
             side = torch.stack([part @ reader / scale for part in (*parts.values(), biases)], -2)
             side[..., -1, :] += block.ln1.bias.to(weight) @ weight + bias
             sides.append(side if self.has_batch_dim else side[None])

@@ -12,6 +12,8 @@ from torch import Tensor
 from vitpe_interp.cache.entries import CacheEntries
 from vitpe_interp.cache.recorder import PosSlice, kept_tokens
 from vitpe_interp.errors import require_choice
+from vitpe_interp.model.folding import final_reader, has_gain
+from vitpe_interp.model.weights import before_gain
 from vitpe_interp.precision import widened
 
 _Parts = dict[str, Tensor]  # by label; each has the shape of the stream
@@ -143,6 +145,16 @@ class Stacks(CacheEntries):
         stack = self.apply_ln_to_stack(stack, end, pos_slice=pos_slice) if apply_ln else stack
         return (stack, labels) if return_labels else stack
 
+    @torch.no_grad()
+    def compute_head_results(self) -> None:
+        """Add `hook_result` to the cache, in every block whose `z` it holds."""
+        for layer, block in enumerate(self.model.blocks):
+            z, result = (f"blocks.{layer}.attn.hook_{name}" for name in ("z", "result"))
+            if result in self.edited and result not in self.tensors:
+                raise ValueError(f"{result} was edited in this run. Name it in names_filter.")
+            if z in self.tensors and result not in self.tensors:
+                self.tensors[result] = block.attn.head_results(self.tensors[z])
+
     def stack_activation(
         self, activation_name: str, layer: int | None = -1, sublayer_type: str | None = None
     ) -> Float[Tensor, "layer ..."]:
@@ -166,13 +178,15 @@ class Stacks(CacheEntries):
         """Centre each component as the norm at `layer` does, and divide by the scale that it had.
 
         The parts of a stream then sum to that norm's `hook_normalized`, before gain and bias.
+        To multiply them by `W_Q` or the like, take the cache and the weights from `model.folded()`.
         A model with no final norm leaves the stack as it is.
 
         Args:
             pos_slice: The one that the stack was made with.
             batch_slice: The images to keep.
         """
-        norm, scale = self._frozen_norm(self._end(layer, mlp_input), mlp_input, pos_slice)
+        end = self._end(layer, mlp_input)
+        norm, scale = self._frozen_norm(end, mlp_input, pos_slice)
         scale = scale.to(residual_stack.device)
         expected = (*scale.shape[:-1], self.model.cfg.d_model)
         if residual_stack.shape[-len(expected) :] != expected:
@@ -184,7 +198,19 @@ class Stacks(CacheEntries):
             raise ValueError("batch_slice needs a batch axis, and this cache's was removed.")
         stack = widened(residual_stack)
         stack = stack if norm is None else norm.centre(stack) / scale
-        return sliced(stack, -len(expected), batch_slice)
+        return self._marked(sliced(stack, -len(expected), batch_slice), end, mlp_input)
+
+    def _marked(self, stack: Tensor, end: int, mlp_input: bool) -> Tensor:
+        """A scaled stack, which refuses the weights after a norm whose gain it lacks."""
+        if end == self.model.cfg.n_layers:
+            norm, readers = self.model.ln_final, [final_reader(self.model)]
+        elif mlp_input:
+            mlp = self.model.blocks[end].mlp
+            norm, readers = self.model.blocks[end].ln2, [mlp.up, mlp.linear]
+        else:
+            norm, readers = self.model.blocks[end].ln1, [self.model.blocks[end].attn.qkv]
+        weights = (weight for reader in filter(None, readers) for weight in reader.parameters())
+        return before_gain(stack, weights) if has_gain(norm) else stack
 
     def _frozen_norm(self, end: int, mlp_input: bool, pos_slice: PosSlice) -> tuple[Any, Tensor]:
         """The norm that reads the stream at `end`, if there is one, and each token's scale."""

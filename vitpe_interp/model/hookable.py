@@ -1,33 +1,33 @@
 """The network with what calls need of it: its weights set, its points collected, its scopes."""
 
 import contextvars
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Bool
 from torch import Tensor, nn
 
 from vitpe_interp.config import HookedViTConfig
+from vitpe_interp.habits import no_attribute
 from vitpe_interp.hooks.names import Points, declared_in, indices
 from vitpe_interp.hooks.point import HookPoint
 from vitpe_interp.hooks.run import Run
 from vitpe_interp.hooks.scopes import Scopes
 from vitpe_interp.memory import keep_freed_memory, require_memory
+from vitpe_interp.model.algebra import WeightAlgebra
 from vitpe_interp.model.block import Block
 from vitpe_interp.model.kernels.blocks import run_block
 from vitpe_interp.model.linear import Linear, draws_weights
 from vitpe_interp.model.masks import visible_keys
-from vitpe_interp.model.network import Network
 from vitpe_interp.model.position.encoding import LayerPosition
 from vitpe_interp.model.position.scheme import Stream
-from vitpe_interp.model.weights import position_table, stacked
 from vitpe_interp.token_layout import TokenLayout
 
 _UNSTEADY = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm)  # while training
 
 
-class Hookable(Network):
+class Hookable(WeightAlgebra):
     """The base of `HookedViT` that calls and caches know.
 
     Attributes:
@@ -35,13 +35,7 @@ class Hookable(Network):
         compile_blocks: Whether blocks with no hook inside them run compiled.
     """
 
-    W_Q = stacked("attn.W_Q", "head, d_model, d_head")
-    W_K = stacked("attn.W_K", "head, d_model, d_head")
-    W_V = stacked("attn.W_V", "head, d_model, d_head")
-    W_O = stacked("attn.W_O", "head, d_head, d_model")
-    W_in = stacked("mlp.W_in", "d_model, d_mlp")
-    W_out = stacked("mlp.W_out", "d_mlp, d_model")
-    W_pos = property(position_table)
+    _also_cached: frozenset[str] = frozenset()
 
     def __init__(
         self,
@@ -89,6 +83,37 @@ class Hookable(Network):
     def hook_dict(self) -> dict[str, HookPoint]:
         """The hook points by name, in the order of declaration: for built-in modules, of firing."""
         return self.points.public
+
+    def hook_points(self) -> list[HookPoint]:
+        """The values of `hook_dict`."""
+        return list(self.hook_dict.values())
+
+    def clear_contexts(self) -> None:
+        """Empty every `hook.ctx`."""
+        for point in self.hook_points():
+            point.ctx.clear()
+
+    def set_use_attn_result(self, use: bool) -> None:
+        """Whether a cache with no filter holds `hook_result`. Named, it works either way."""
+        self._cache_too(use, "hook_result")
+
+    def set_use_split_qkv_input(self, use: bool) -> None:
+        """Likewise for `hook_q_input`, `hook_k_input` and `hook_v_input`."""
+        self._cache_too(use, "hook_q_input", "hook_k_input", "hook_v_input")
+
+    def set_use_hook_mlp_in(self, use: bool) -> None:
+        """Likewise for `hook_mlp_in`."""
+        self._cache_too(use, "hook_mlp_in")
+
+    def _cache_too(self, use: bool, *points: str) -> None:
+        self._also_cached = self._also_cached | {*points} if use else self._also_cached - {*points}
+
+    def _default_filter(self, points: Points) -> Callable[[str], bool]:
+        left_out = {
+            n for n, p in points.public.items() if p.on_request or n.endswith("hook_result")
+        }
+        left_out = {name for name in left_out if name.rpartition(".")[2] not in self._also_cached}
+        return (points.public.keys() - left_out).__contains__
 
     @property
     def points(self) -> Points:
@@ -148,3 +173,14 @@ class Hookable(Network):
 
     def _run_block(self, block: Block, x: Stream, position: LayerPosition, run: Run) -> Tensor:
         return run_block(self, block, x, position, run, self.compile_blocks)
+
+    if not TYPE_CHECKING:  # to which every name would then exist
+
+        def __getattr__(self, name):
+            try:
+                return super().__getattr__(name)
+            except AttributeError:
+                pass
+            if isinstance(own := getattr(type(self), name, None), property):
+                return own.fget(self)  # again, for its own error, which Python has dropped
+            raise no_attribute("model", name)

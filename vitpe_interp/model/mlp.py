@@ -47,13 +47,12 @@ class MLP(nn.Module):
         out: Tensor = self.down(hidden if self.ln is None else self.ln(hidden.to(x.dtype), run))
         return out
 
-    @property
-    def W_in(self) -> Float[Tensor, "d_model d_mlp"]:
-        return self.up.weight.T
-
-    @property
-    def b_out(self) -> Float[Tensor, " d_model"]:
-        return self.down.bias
+    # As in TransformerLens: with a gate, `W_gate` gives `hook_pre` and `W_in` `hook_pre_linear`.
+    W_in = property(lambda self: (self.linear or self.up).weight.T, doc="A view: (d_model, d_mlp).")
+    b_in = property(lambda self: (self.linear or self.up).bias, doc="The parameter: (d_mlp,).")
+    W_gate = property(lambda self: self.linear and self.up.weight.T, doc="Likewise, or None.")
+    b_gate = property(lambda self: self.linear and self.up.bias, doc="Likewise, or None.")
+    b_out = property(lambda self: self.down.bias, doc="The parameter: (d_model,).")
 
     @property
     def W_out(self) -> Float[Tensor, "d_mlp d_model"]:

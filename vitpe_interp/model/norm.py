@@ -29,6 +29,8 @@ class Norm(nn.Module):
     """
 
     bias: Tensor
+    w = property(lambda self: self.weight, doc="`weight`, by its name in TransformerLens.")
+    b = property(lambda self: self.bias, doc="`bias`, likewise.")
 
     def __init__(
         self,

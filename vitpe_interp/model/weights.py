@@ -1,6 +1,7 @@
-"""Weights under TransformerLens's names, as copies that refuse an edit which would do nothing."""
+"""Weights under TransformerLens's names, as copies that refuse what would silently go wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import product
 from operator import attrgetter
 from typing import Any
 
@@ -8,16 +9,34 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from vitpe_interp.matmul import is_transformed
+from vitpe_interp.model.folding import has_gain
 from vitpe_interp.model.network import Network
 
+_PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "einsum", "linear", "mm", "bmm", "mv", "dot"}
+_KEEPS_THE_MARK = {"__getitem__", "sum", "mean", "cumsum", "to", "cpu", "float", "double", "detach"}
+_KEEPS_THE_MARK |= {"reshape", "view", "flatten", "permute", "transpose", "squeeze", "unsqueeze"}
 
-class ReadOnly(Tensor):
+
+class _Guarded(Tensor):
+    """It is saved and copied as a plain tensor."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.detach().clone()
+
+
+class ReadOnly(_Guarded):
     """A copy of weights. Its views are read-only too, and all else made from it is plain."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            copies = [(t, t._version) for t in tree_leaves((args, kwargs)) if isinstance(t, cls)]
+            leaves = tree_leaves((args, kwargs))
+            copies = [(t, t._version) for t in leaves if isinstance(t, ReadOnly)]
+            _require_gain(func, leaves)
             out = func(*args, **kwargs or {})
             is_setter = func.__name__ in ("__set__", "requires_grad_")
             if is_setter or any(copy._version != version for copy, version in copies):
@@ -30,33 +49,85 @@ class ReadOnly(Tensor):
                 out.flags.writeable = False
 
             def guarded(tensor: Tensor) -> Tensor:
-                is_view = any(_memory(tensor) == _memory(copy) for copy, _ in copies)
-                return tensor.as_subclass(cls) if is_view else tensor
+                kinds = [type(copy) for copy, _ in copies if _memory(tensor) == _memory(copy)]
+                return tensor.as_subclass(kinds[0]) if kinds else tensor
 
             return tree_map_only(Tensor, guarded, out)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:  # saved and copied as a plain tensor
-        return self.as_subclass(Tensor).detach().__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.detach().clone()
+class AfterGain(ReadOnly):
+    """A copy of weights that read a norm's output, where that norm has a gain or bias."""
+
+
+class BeforeGain(_Guarded):
+    """A stack that a norm has scaled, and that still lacks the norm's gain and bias.
+
+    It refuses a product with the weights after that norm, which would be wrong and look right.
+    Sums and slices of it keep the mark, and all else made from it is plain.
+
+    Attributes:
+        readers: The parameters of those weights.
+    """
+
+    readers: list[Tensor]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = tree_leaves((args, kwargs))
+        if any(isinstance(leaf, ReadOnly) for leaf in leaves):
+            return ReadOnly.__torch_function__(func, types, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            _require_gain(func, leaves)
+            if func is Tensor.__repr__:
+                return repr(args[0].as_subclass(Tensor))
+            out, source = func(*args, **kwargs or {}), leaves[0]
+            if func.__name__ in _KEEPS_THE_MARK and isinstance(source, cls) and type(out) is Tensor:
+                out = out.as_subclass(cls)
+                out.readers = source.readers
+            return out
+
+
+def before_gain(stack: Tensor, readers: Iterable[Tensor]) -> Tensor:
+    """`stack` as a `BeforeGain`, for a norm whose output these parameters read."""
+    if type(stack) is not Tensor:
+        return stack
+    marked = stack.as_subclass(BeforeGain)
+    marked.readers = list(readers)
+    return marked
+
+
+def _require_gain(func: Any, leaves: list[Any]) -> None:
+    if func.__name__ not in _PRODUCTS or is_transformed():
+        return
+    stacks = [leaf for leaf in leaves if isinstance(leaf, BeforeGain)]
+    for stack, weight in product(stacks, (leaf for leaf in leaves if isinstance(leaf, Tensor))):
+        if isinstance(weight, AfterGain) or _memory(weight) in map(_memory, stack.readers):
+            raise ValueError(
+                "This stack has been through a norm's scale but not its gain and bias, which these "
+                "weights do not hold either, so the product would be wrong. Take the cache and "
+                "the weights from model.folded(), or use cache.decompose_qk or cache.logit_attrs."
+            )
 
 
 def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _read_only(compute: Callable[[], Tensor]) -> Tensor:
+def read_only(compute: Callable[[], Tensor], lacks_gain: bool = False) -> Tensor:
+    """What `compute` gives, which must be a copy."""
     with torch.set_grad_enabled(torch.is_grad_enabled()), torch.inference_mode(False):
         copy = compute()  # outside inference mode, which would not count its edits
-    return copy.as_subclass(ReadOnly) if type(copy) is Tensor else copy
+    return copy.as_subclass(AfterGain if lacks_gain else ReadOnly) if type(copy) is Tensor else copy
 
 
-def stacked(path: str, axes: str) -> property:
-    """The property that stacks one weight of every block, such as `attn.W_Q`."""
+def stacked(path: str, axes: str, after: str | None = None) -> property:
+    """The property that stacks one weight of every block, such as `attn.W_Q` after `ln1`."""
 
-    def stack(network: Network) -> Tensor:
-        return _read_only(lambda: torch.stack(list(map(attrgetter(path), network.blocks))))
+    def stack(network: Network) -> Tensor | None:
+        if attrgetter(path)(network.blocks[0]) is None:
+            return None
+        lacks_gain = after is not None and any(has_gain(getattr(b, after)) for b in network.blocks)
+        return read_only(lambda: torch.stack([*map(attrgetter(path), network.blocks)]), lacks_gain)
 
     return property(stack, doc=f"A read-only stack of `blocks[i].{path}`: (layer, {axes}).")
 
@@ -71,4 +142,4 @@ def position_table(network: Network) -> Tensor:
     if [table.name for table in tables] == ["learned"] and cfg.prefix_position == "learned":
         return tables[0].get_parameter("table")
     at = position.unmoved(cfg.stored_grid, network.prefix_tokens.device)
-    return _read_only(lambda: position(at)[0].clone())
+    return read_only(lambda: position(at)[0].clone())
