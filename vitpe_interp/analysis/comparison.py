@@ -1,6 +1,5 @@
 """Paired differences between two conditions or two models of a result."""
 
-from fractions import Fraction
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +8,7 @@ import pandas as pd
 from vitpe_interp.analysis.tables import GROUPS, keys_of
 from vitpe_interp.errors import require_choice
 from vitpe_interp.metrics.intervals import from_replicates
+from vitpe_interp.viz.tables import relative_depth
 
 if TYPE_CHECKING:
     from vitpe_interp.analysis.result import Result
@@ -24,7 +24,7 @@ def compare(result: "Result", first: str, second: str, by: str | None) -> pd.Dat
     keys.remove(by)
     if by == "model":
         rows = rows[rows["head"].isna()]  # head 3 of one model is nothing to head 3 of another
-        rows = rows.assign(depth=np.array(_depths(rows, result), dtype=object))
+        rows = rows.assign(depth=relative_depth(rows, result.about))
         keys = ["depth" if key == "layer" else key for key in keys]
     one, other = (rows[rows[by] == name] for name in (first, second))
     pairs = one.merge(other, on=keys, suffixes=("", " of the second"))
@@ -53,14 +53,3 @@ def _column_of(table: pd.DataFrame, first: str, second: str, by: str | None) -> 
     for name in (first, second):
         require_choice(by, name, sorted(names[by]))
     return by
-
-
-def _depths(rows: pd.DataFrame, result: "Result") -> list[str | None]:
-    """The share of its model's blocks that lies before each row's site, or has begun by it."""
-    models = result.about["models"]
-    return [
-        None
-        if pd.isna(layer)
-        else str(Fraction(layer + (not str(site).endswith("resid_pre")), models[name]["n_layers"]))
-        for name, site, layer in zip(rows["model"], rows["site"], rows["layer"], strict=True)
-    ]

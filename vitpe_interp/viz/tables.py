@@ -1,6 +1,6 @@
 """Finding the rows of a table that one figure draws, and naming them for a reader."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -27,6 +27,7 @@ _LABELS = {
     "effective_rank_no_outliers": "Effective rank without outliers",
     "entropy_rank_no_outliers": "Entropy rank without outliers",
     "feature_change_standardised": "Feature change, standardised",
+    "qk_positional": "Positional share of the scores",
     "pos_rank": "Rank of positional component",
 }
 
@@ -43,12 +44,14 @@ def table_of(source: Any) -> pd.DataFrame:
         raise TypeError(f"Expected a Result or its table, got {type(source).__name__}.")
     if not compares_models(source):
         return table
-    n_layers = table["model"].map(
-        {name: own["n_layers"] for name, own in source.about["models"].items()}
-    )
-    # A point inside a block counts that block, as where `Result.compare` pairs two models.
+    return table.assign(**{DEPTH: relative_depth(table, source.about)})
+
+
+def relative_depth(table: pd.DataFrame, about: Mapping[str, Any]) -> "pd.Series[float]":
+    """The share of its model's blocks that lies before each row's site, or has begun by it."""
+    n_layers = table["model"].map({name: own["n_layers"] for name, own in about["models"].items()})
     inside = ~table["site"].str.endswith("resid_pre", na=False)
-    return table.assign(**{DEPTH: ((table["layer"] + inside) / n_layers).astype(float)})
+    return ((table["layer"] + inside) / n_layers).astype(float)
 
 
 def compares_models(source: Any) -> bool:
