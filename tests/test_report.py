@@ -43,7 +43,7 @@ def test_a_report_holds_the_numbers_of_measure(tmp_path):
         assert f"{best.value.item():.3f} (layer {best.layer.item()})" in text
         plain = ascii_symbols(" ".join(text.split()))
         assert all(ascii_symbols(sentence) in plain for sentence in report.findings)
-    assert text_of(report).count("data:image/png") == 20
+    assert text_of(report).count("data:image/png") == 21
 
 
 @pytest.mark.parametrize("scheme", [*SCHEMES, ("learned", "rope")])

@@ -20,12 +20,14 @@ from vitpe_interp.matmul import products
 from vitpe_interp.metrics.activation import N_GROUPS, Activation
 from vitpe_interp.metrics.base import Accumulator, Metric, Row, Setup
 from vitpe_interp.metrics.intervals import Estimate, jackknife
+from vitpe_interp.model.attention import Attention
+from vitpe_interp.model.call import resolve
 from vitpe_interp.model.position.scheme import grid_coordinates
 from vitpe_interp.precision import widened
 from vitpe_interp.streaming import default_batch_size, progress_bar, shared_batches
 
 _PAIRS = [f"qk_{query}_{key}" for query, key in product(PARTS, PARTS)]
-_FEWEST_RUNS = 4 * N_GROUPS * MIN_PAIRS  # two runs a pair, for queries and for keys
+FEWEST_RUNS = 4 * N_GROUPS * MIN_PAIRS  # two runs a pair, for queries and for keys
 _MOST_RUNS = 400  # by default
 _ROUNDING = 1e-10  # a variance below this share of |q|²|k|² is fp32's rounding
 _SCORES_AT_ONCE = 2**22
@@ -72,20 +74,33 @@ class QKShares(Metric):
         super().__post_init__()
         if self.n_rolled is not None:
             require_positive(n_rolled=self.n_rolled)
-            if self.n_rolled < _FEWEST_RUNS:
-                raise ValueError(f"n_rolled must be {_FEWEST_RUNS} or more, not {self.n_rolled}.")
+            if self.n_rolled < FEWEST_RUNS:
+                raise ValueError(f"n_rolled must be {FEWEST_RUNS} or more, not {self.n_rolled}.")
 
     def start(self, setup: Setup) -> Accumulator:
-        model, cfg = setup.model, setup.model.cfg
-        layers = indices("layer", self.layers, cfg.n_layers)
-        heads = indices("head", self.heads, cfg.n_heads)
-        if any(part.sources(model) for part in flatten(setup.interventions)):
+        self.require_applicable(setup)
+        layers = indices("layer", self.layers, setup.model.cfg.n_layers)
+        heads = indices("head", self.heads, setup.model.cfg.n_heads)
+        n_runs = self.n_rolled or min(max(len(setup.images), FEWEST_RUNS), _MOST_RUNS)
+        return _Shares(setup, layers, heads, n_runs)
+
+    def require_applicable(self, setup: Setup) -> None:
+        """Raise `NotApplicableError` if the scores under `setup` are not the sum of the terms."""
+        model, scopes = setup.model, setup.model.scopes.active()
+        parts = flatten([*(scope.interventions for scope in scopes), setup.interventions])
+        if any(part.sources(model) for part in parts):
             raise NotApplicableError(
-                f"{self!r} runs the model on rolled images, which no other condition has seen, so "
+                "QK shares take runs on rolled images, which no other condition has seen, so "
                 f"{setup.condition!r} cannot name one as its source."
             )
-        n_runs = self.n_rolled or min(max(len(setup.images), _FEWEST_RUNS), _MOST_RUNS)
-        return _Shares(setup, layers, heads, n_runs)
+        edited = {edit.name for edit in resolve(model, parts)}
+        edited.update(n for s in scopes for key, _ in s.fwd_hooks for n in model.points.select(key))
+        for layer in indices("layer", self.layers, model.cfg.n_layers):
+            if type(getattr(model.blocks[layer], "attn", None)) is not Attention:
+                raise NotApplicableError(f"Block {layer} has an attention whose sum is not known.")
+            for point in ("rot_q", "rot_k", "attn_scores"):
+                if (name := f"blocks.{layer}.attn.hook_{point}") in edited:
+                    raise NotApplicableError(f"{name} is edited, so the QK terms do not sum.")
 
 
 class _Shares(Accumulator):
@@ -116,12 +131,7 @@ class _Shares(Accumulator):
         self._seen[name] = activation.tensor
         if name != self._reads[layer][-1]:
             return
-        seen, self._seen, prefix = self._seen, {}, f"blocks.{layer}.attn.hook_"
-        for point in (prefix + late for late in ("rot_q", "rot_k", "attn_scores")):
-            if point in activation.hook.run.hooks and activation.hook.run.hooks[point].edits:
-                raise NotApplicableError(
-                    f"{point} is edited, so QK terms do not sum to the scores."
-                )
+        seen, self._seen = self._seen, {}
         activation.require_room_for_pairs(n_bytes=16)
         estimates = self._estimate_of.to(activation.tensor.device)[activation.batch.groups]
         n_images = max(1, _SCORES_AT_ONCE // (len(self.heads) * activation.layout.n_patches**2))
@@ -148,7 +158,7 @@ class _Shares(Accumulator):
         pairs = list(zip(*sides, strict=True))  # of the mean, the position and the whole
         plain = pairs[-1]
         if (angles := seen.get("rot_angles")) is not None:
-            pairs = [rotated(self.model, *pair, angles[:, patches, heads]) for pair in pairs]
+            pairs = [rotated(self.model, q, k, angles[:, patches, heads]) for q, k in pairs]
         scale = self.model.cfg.d_head**-0.5
         queries = [q.transpose(1, 2) * scale for q, _ in pairs]
         keys = [k.transpose(1, 2) for _, k in pairs]

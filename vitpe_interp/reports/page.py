@@ -12,7 +12,9 @@ from vitpe_interp.viz.embedding import positional_spectrum
 from vitpe_interp.viz.labelled import head_grid
 from vitpe_interp.viz.page import Section, render_page
 from vitpe_interp.viz.probes import probe_map, probe_predictions
+from vitpe_interp.viz.qk import qk_bands, qk_shares
 from vitpe_interp.viz.similarity import similarity_matrices
+from vitpe_interp.viz.tables import metric_label
 
 _N_HEADS_LISTED = 5
 
@@ -107,17 +109,32 @@ def _heads(table: pd.DataFrame) -> Iterator[Section]:
     scores = rows_of(table, "positional_score", "permuted")
     if scores.empty:
         return
-    distances = rows_of(table, "attention_distance", "intact")[["layer", "head", "value"]]
-    top = scores.nlargest(_N_HEADS_LISTED, "value")[["layer", "head", "value", "low", "high"]]
-    listed = top.merge(distances, "left", ["layer", "head"])
-    names = ["Layer", "Head", "Positional score", "Low", "High", "Attention distance (patches)"]
+    listed = scores.nlargest(_N_HEADS_LISTED, "value")[["layer", "head", "value", "low", "high"]]
+    listed = listed.rename(columns={"value": "positional_score"})
+    for metric in ("attention_distance", "qk_positional"):
+        if not (rows := rows_of(table, metric, "intact")).empty:
+            beside = rows[["layer", "head", "value"]].rename(columns={"value": metric})
+            listed = listed.merge(beside, "left", ["layer", "head"])
+    figures = [
+        head_grid(table, "positional_score", "permuted"),
+        head_grid(table, "attention_distance", "intact"),
+    ]
+    note = (
+        "The positional score is how much of a head's attention stays on the same slots when "
+        "the patches are permuted. The table lists the heads where it is highest."
+    )
+    if "qk_positional" in listed:
+        figures.append(qk_shares(table, "intact"))
+        note += (
+            " The bars split the variance of a head's scores among patches by what its query and "
+            "key hold: the mean of all patches, position (what a slot gives whatever it shows) "
+            "and content."
+        )
+    if not rows_of(table, "qk_band_0_locality", "intact").empty:
+        figures.append(qk_bands(table, "intact"))
+        note += (
+            " The last figure shows which rotary frequencies draw a head to a patch's neighbours."
+        )
     yield Section(
-        "Attention heads",
-        figures=[
-            head_grid(table, "positional_score", "permuted"),
-            head_grid(table, "attention_distance", "intact"),
-        ],
-        tables=[listed.set_axis(names, axis=1)],
-        note="The positional score is how much of a head's attention stays on the same slots when "
-        "the patches are permuted. The table lists the heads where it is highest.",
+        "Attention heads", figures=figures, tables=[listed.rename(columns=metric_label)], note=note
     )

@@ -19,6 +19,7 @@ from vitpe_interp.metrics.change import FeatureChange
 from vitpe_interp.metrics.components import PositionalComponents
 from vitpe_interp.metrics.geometry import EffectiveRank, MeanCosine
 from vitpe_interp.metrics.probes.probe import PositionProbe
+from vitpe_interp.metrics.qk import FEWEST_RUNS, QKShares
 from vitpe_interp.metrics.reference import NoRows
 from vitpe_interp.metrics.ssdc import SSDC
 from vitpe_interp.model.call import resolve
@@ -29,9 +30,10 @@ AT_OUTPUT = "output"  # the variant of rows that are measured on the model's pat
 
 @final
 @dataclass(frozen=True)
-class WhenPermuted(Metric):
-    """A metric under the condition "permuted" alone, which saves its cost under the others."""
+class Under(Metric):
+    """A metric under one condition alone, which saves its cost under the others."""
 
+    condition: str
     metric: Metric
 
     @property
@@ -43,13 +45,18 @@ class WhenPermuted(Metric):
         return self.metric.labels
 
     def start(self, setup: Setup) -> Accumulator:
-        return self.metric.start(setup) if setup.condition == "permuted" else NoRows()
+        return self.metric.start(setup) if setup.condition == self.condition else NoRows()
+
+
+_QK = QKShares(n_rolled=FEWEST_RUNS)
+_SHARES = Under("intact", _QK)
 
 
 def metrics_alone() -> list[Metric]:
     """Those of the report on one model."""
     geometry = [SSDC(), EffectiveRank(), MeanCosine(), PositionalComponents()]
-    return [*geometry, PositionalScore(), AttentionDistance(), Accuracy(), PositionProbe()]
+    heads = [PositionalScore(), AttentionDistance(), _SHARES]
+    return [*geometry, *heads, Accuracy(), PositionProbe()]
 
 
 def metrics_to_compare(model: HookedViT, geometry: bool = True) -> list[Metric]:
@@ -57,8 +64,9 @@ def metrics_to_compare(model: HookedViT, geometry: bool = True) -> list[Metric]:
     has_norm = model.ln_final is not None and not model.cfg.pool_before_norm
     output: dict[str, Any] = {"variant": AT_OUTPUT, "site": "ln_final_out"}
     output |= {} if has_norm else {"site": "resid_post", "layers": -1}
+    permuted = [PositionProbe(), PositionProbe(**output), PositionalScore()]
     return [
-        *map(WhenPermuted, [PositionProbe(), PositionProbe(**output), PositionalScore()]),
+        *(Under("permuted", metric) for metric in permuted),
         *[Accuracy(), FeatureChange(**output), PositionalComponents(**output)],
         *([SSDC(), EffectiveRank(), PositionalComponents()] if geometry else []),
     ]
@@ -86,11 +94,18 @@ def measure_what_applies(
     if len(images) == 1:
         left_out["The positional component"] = "One image cannot tell position from content."
         metrics = [metric for metric in metrics if not isinstance(metric, PositionalComponents)]
+    setup = Setup(model, images, "intact", tuple(conditions), seed)
     try:
-        Accuracy().start(Setup(model, images, "intact", tuple(conditions), seed))
+        Accuracy().start(setup)
     except NotApplicableError as error:
         left_out["Accuracy"] = str(error)
         metrics = [metric for metric in metrics if not isinstance(metric, Accuracy)]
+    try:
+        if _SHARES in metrics:
+            _QK.require_applicable(setup)
+    except NotApplicableError as error:
+        left_out["The shares of the heads' scores"] = str(error)
+        metrics = [metric for metric in metrics if metric != _SHARES]
 
     options |= {"seed": seed, "size": size}
     try:

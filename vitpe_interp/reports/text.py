@@ -25,6 +25,7 @@ from vitpe_interp.viz.tables import metric_label
 _FEW_SLOTS = 0.05  # of the grid
 _OUTLIERS_MATTER = 2  # the factor by which they must change a value to be mentioned
 _MIN_SHARE = 0.1  # of the variance, likewise
+_NO_SHARE = 1e-3  # of the variance of a head's scores
 
 # The value without outliers leads, since a few tokens can make up nearly all of the plain one.
 VARIANCES = ("pos_variance" + NO_OUTLIERS, "pos_variance")
@@ -55,7 +56,8 @@ def findings(result: Result) -> list[str]:
     """A few statements about the result of a report."""
     table = result.table
     topics = [_accuracy(result), _geometry(result), _reliability(table), _probes(table)]
-    topics += [_variance(result), _rank(table), _heads(table), iter(grouping_caution(result))]
+    topics += [_variance(result), _rank(table), _heads(table), _scores(table)]
+    topics += [iter(grouping_caution(result))]
     return [text for sentences in topics if (text := " ".join(sentences))]
 
 
@@ -260,3 +262,20 @@ def _heads(table: pd.DataFrame) -> Iterator[str]:
             f"The highest is {with_interval(ranked[0], '.2f')}."
         )
     yield "A score near 1 means that a head reads the same slots whatever they hold."
+
+
+def _scores(table: pd.DataFrame) -> Iterator[str]:
+    rows = rows_of(table, "qk_positional", "intact")
+    if rows.empty:
+        return
+    if rows["value"].abs().max() < _NO_SHARE:
+        yield "Position accounts for under 0.1% of the variance of every head's attention scores."
+        return
+    best = peak(table, "qk_positional", "intact")
+    yield (
+        f"Position accounts for {rows['value'].mean():z.0%} of the variance of the mean head's "
+        f"attention scores, and for {with_interval(best, '.0%')} in head {best.head} of layer "
+        f"{best.layer}, where it is highest."
+    )
+    if n_mostly := sum(clears(row, 0.5) for row in rows.itertuples()):
+        yield f"It is clearly over half in {n_mostly} of {len(rows)} heads."
