@@ -104,6 +104,15 @@ def test_centred_terms_give_the_same_pattern_under_a_mask():
     torch.testing.assert_close(terms.sum((0, 1)).softmax(-1), cache["pattern", 1][:, 0])
 
 
+@pytest.mark.parametrize("point", ["pos_bias", "attn_scores"])
+def test_a_key_that_a_hook_hides_joins_the_mask(point):
+    hooks = [((point, 1), lambda x, hook: x.index_fill(-1, torch.tensor(3), -torch.inf))]
+    cache = small_model("alibi", causal=True).run_with_cache(pixels(), fwd_hooks=hooks)[1]
+    terms, _ = cache.decompose_qk(1, 0, centre=True, incl_remainder=True)
+    assert terms[:-1].isfinite().all()
+    assert relative_error(terms.sum((0, 1)).softmax(-1), cache["pattern", 1][:, 0]) < 1e-5
+
+
 def test_queries_can_be_picked_and_the_batch_axis_dropped():
     model, x = small_model("relative", causal=True), pixels(1)
     whole, _ = model.run_with_cache(x)[1].decompose_qk(1, 0, "head")

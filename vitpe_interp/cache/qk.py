@@ -1,5 +1,6 @@
 """A head's attention scores, as a sum over pairs of the parts of its queries and keys."""
 
+from functools import reduce
 from typing import Any, Literal
 
 import torch
@@ -189,9 +190,22 @@ class QKTerms(NeuronStacks):
             raise _edited(scores)
         if scores in self.edited:
             q, k = map(widened, totals)
-            plain = q @ k.mT * q.shape[-1] ** -0.5 + added.get("score_bias", 0)
+            plain = q @ k.mT * q.shape[-1] ** -0.5
+            if "score_bias" in added:
+                added["score_bias"] = added["score_bias"].nan_to_num(neginf=0)
+                plain += added["score_bias"]
             added["remainder"] = self.batched(scores)[:, head] - plain
         return added
+
+    def _hidden(
+        self, layer: int, added: dict[str, Tensor], device: torch.device
+    ) -> Bool[Tensor, "_batch query key"] | None:
+        """Where the scores are -inf, if anywhere. A bias or an edit can hide keys too."""
+        masks = [mask for term in added.values() if (mask := term.isneginf()).any()]
+        visible = self.model.attention_mask(layer, self.layout)
+        if visible is not None and "remainder" not in added:  # which has the last word
+            masks.append(~visible[None].to(device))
+        return reduce(torch.logical_or, masks) if masks else None
 
     def _terms(
         self,
@@ -203,12 +217,8 @@ class QKTerms(NeuronStacks):
         queries: Int[Tensor, " query"],
         centre: bool,
     ) -> tuple[Tensor, list[str]]:
-        hidden = None
-        if (visible := self.model.attention_mask(layer, self.layout)) is not None:
-            hidden = ~visible.to(q.device)[queries]
-        if "remainder" in added:  # an edit of the scores may hide keys, or show them
-            hidden = added["remainder"][:, queries].isneginf()
-            hidden = hidden if visible is not None or hidden.any() else None
+        hidden = self._hidden(layer, added, q.device)
+        hidden = None if hidden is None else hidden[:, queries]
         labels = list(dict.fromkeys([*labels, *added, *([] if hidden is None else ["mask"])]))
         require_memory(
             len(labels) ** 2 * len(q) * len(queries) * k.shape[1] * q.element_size(),
