@@ -1,4 +1,5 @@
 import html
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -44,6 +45,16 @@ def test_a_report_holds_the_numbers_of_measure(tmp_path):
         plain = ascii_symbols(" ".join(text.split()))
         assert all(ascii_symbols(sentence) in plain for sentence in report.findings)
     assert text_of(report).count("data:image/png") == 21
+
+
+def test_a_report_names_the_head_that_is_most_position(tmp_path, unpainted):
+    model = small_model("alibi", alibi_slopes=[0, 50], n_layers=1)
+    report = vi.report(model, noise_images(10), tmp_path)
+    assert "for 100% in head 1 of layer 0, where" in re.sub(r" \(.*?\)", "", str(report.findings))
+    assert "clearly over half in 1 of 2 heads" in text_of(report)
+    with model.hooks([("attn_scores", lambda scores, hook: 2 * scores)]):
+        left_out = vi.report(model, noise_images(10), tmp_path).left_out
+    assert "attn_scores is edited" in left_out["The shares of the heads' scores"]
 
 
 @pytest.mark.parametrize("scheme", [*SCHEMES, ("learned", "rope")])

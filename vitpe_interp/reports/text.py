@@ -271,7 +271,7 @@ def _scores(table: pd.DataFrame) -> Iterator[str]:
     if rows["value"].abs().max() < _NO_SHARE:
         yield "Position accounts for under 0.1% of the variance of every head's attention scores."
         return
-    best = peak(table, "qk_positional", "intact")
+    best: Any = next(rows.nlargest(1, "value").itertuples())
     yield (
         f"Position accounts for {rows['value'].mean():z.0%} of the variance of the mean head's "
         f"attention scores, and for {with_interval(best, '.0%')} in head {best.head} of layer "
