@@ -102,6 +102,7 @@ def test_an_unfolded_model_leads_to_the_folded_one():
     parts, final = (cache.decompose_resid(layer, apply_ln=True) for layer in (1, -1))
     for mistake in (
         lambda: parts @ model.W_Q[1, 0],
+        lambda: (parts[0] + parts[1] - parts[2]).clone() @ model.W_Q[1, 0],
         lambda: parts.sum(0)[:, 0] @ model.blocks[1].attn.W_K,
         lambda: model.W_V[1, 0].T @ parts[0].transpose(1, 2),
         lambda: parts[0] @ model.blocks[1].attn.OV[0],

@@ -16,6 +16,7 @@ from vitpe_interp.model.network import Network
 _PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "einsum", "linear", "mm", "bmm", "mv", "dot"}
 _KEEPS_THE_MARK = {"__getitem__", "sum", "mean", "cumsum", "to", "cpu", "float", "double", "detach"}
 _KEEPS_THE_MARK |= {"reshape", "view", "flatten", "permute", "transpose", "squeeze", "unsqueeze"}
+_KEEPS_THE_MARK |= {"add", "sub", "__add__", "__sub__", "__radd__", "clone", "contiguous"}
 
 
 class _Guarded(Tensor):
