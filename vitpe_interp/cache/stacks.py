@@ -12,6 +12,8 @@ from torch import Tensor
 from vitpe_interp.cache.entries import CacheEntries
 from vitpe_interp.cache.recorder import PosSlice, kept_tokens
 from vitpe_interp.errors import require_choice
+from vitpe_interp.model.folding import final_reader, has_gain
+from vitpe_interp.model.weights import before_gain
 from vitpe_interp.precision import widened
 
 _Parts = dict[str, Tensor]  # by label; each has the shape of the stream
@@ -28,11 +30,11 @@ def sliced(tensor: Tensor, axis: int, chosen: PosSlice) -> Tensor:
     return part.squeeze(axis) if is_single else part
 
 
-def sums_to(total: Tensor, parts: Iterable[Tensor]) -> bool:
+def sums_to(total: Tensor, parts: Iterable[Tensor], rounding: float = _ROUNDING) -> bool:
     """Whether `parts` add up to `total` at every token, to the rounding of its precision."""
     terms = [widened(part) for part in parts]
     error = (widened(total) - sum(terms)).norm(dim=-1)
-    rounding = max(_ROUNDING, 4 * torch.finfo(total.dtype).eps)
+    rounding = max(rounding, 4 * torch.finfo(total.dtype).eps)
     return bool((error <= rounding * sum(term.norm(dim=-1) for term in terms)).all())
 
 
@@ -104,7 +106,7 @@ class Stacks(CacheEntries):
         if incl_remainder:
             parts["remainder"] = widened(self._stream(end, mlp_input)) - sum(parts.values())
         elif incl_embeds and mode == "all":
-            _require_sum(self._stream(end, mlp_input), parts.values(), "The stream")
+            require_sum(self._stream(end, mlp_input), parts.values(), "The stream")
         return self._stacked(parts, end, mlp_input, apply_ln, pos_slice, return_labels)
 
     @torch.no_grad()
@@ -134,7 +136,7 @@ class Stacks(CacheEntries):
             written = self.points.one(("attn_out", block))
             if written in self.tensors and not incl_remainder:
                 total = sliced(self[written], -2, pos_slice).to(self["z", block].dtype)
-                _require_sum(total, [*heads, bias], written)
+                require_sum(total, [*heads, bias], written)
             parts |= {f"L{block}H{head}": result for head, result in enumerate(heads)}
         if incl_remainder:
             stream = widened(sliced(self._stream(end), -2, pos_slice))
@@ -142,6 +144,16 @@ class Stacks(CacheEntries):
         stack, labels = self._stacked(parts, end, False, False, None, True)
         stack = self.apply_ln_to_stack(stack, end, pos_slice=pos_slice) if apply_ln else stack
         return (stack, labels) if return_labels else stack
+
+    @torch.no_grad()
+    def compute_head_results(self) -> None:
+        """Add `hook_result` to the cache, in every block whose `z` it holds."""
+        for layer, block in enumerate(self.model.blocks):
+            z, result = (f"blocks.{layer}.attn.hook_{name}" for name in ("z", "result"))
+            if result in self.edited and result not in self.tensors:
+                raise ValueError(f"{result} was edited in this run. Name it in names_filter.")
+            if z in self.tensors and result not in self.tensors:
+                self.tensors[result] = block.attn.head_results(self.tensors[z])
 
     def stack_activation(
         self, activation_name: str, layer: int | None = -1, sublayer_type: str | None = None
@@ -166,21 +178,17 @@ class Stacks(CacheEntries):
         """Centre each component as the norm at `layer` does, and divide by the scale that it had.
 
         The parts of a stream then sum to that norm's `hook_normalized`, before gain and bias.
+        To multiply them by `W_Q` or the like, take the cache and the weights from `model.folded()`.
         A model with no final norm leaves the stack as it is.
 
         Args:
             pos_slice: The one that the stack was made with.
             batch_slice: The images to keep.
         """
-        end, cfg = self._end(layer, mlp_input), self.model.cfg
-        is_final = end == cfg.n_layers
-        n_tokens = len(self._kept())
-        scale = torch.ones(*self.permutation.shape[:-1], n_tokens, 1)
-        owner = "ln_final" if is_final else f"blocks.{end}.ln{1 + mlp_input}"
-        if (norm := attrgetter(owner)(self.model)) is not None:
-            scale = self[f"{owner}.hook_scale"].expand_as(scale)  # a pooled stream has only one
-        scale = sliced(scale, -2, pos_slice).to(residual_stack.device)
-        expected = (*scale.shape[:-1], cfg.d_model)
+        end = self._end(layer, mlp_input)
+        norm, scale = self._frozen_norm(end, mlp_input, pos_slice)
+        scale = scale.to(residual_stack.device)
+        expected = (*scale.shape[:-1], self.model.cfg.d_model)
         if residual_stack.shape[-len(expected) :] != expected:
             raise ValueError(
                 f"Expected a stack that ends in shape {expected}, got "
@@ -190,7 +198,28 @@ class Stacks(CacheEntries):
             raise ValueError("batch_slice needs a batch axis, and this cache's was removed.")
         stack = widened(residual_stack)
         stack = stack if norm is None else norm.centre(stack) / scale
-        return sliced(stack, -len(expected), batch_slice)
+        return self._marked(sliced(stack, -len(expected), batch_slice), end, mlp_input)
+
+    def _marked(self, stack: Tensor, end: int, mlp_input: bool) -> Tensor:
+        """A scaled stack, which refuses the weights after a norm whose gain it lacks."""
+        if end == self.model.cfg.n_layers:
+            norm, readers = self.model.ln_final, [final_reader(self.model)]
+        elif mlp_input:
+            mlp = self.model.blocks[end].mlp
+            norm, readers = self.model.blocks[end].ln2, [mlp.up, mlp.linear]
+        else:
+            norm, readers = self.model.blocks[end].ln1, [self.model.blocks[end].attn.qkv]
+        weights = (weight for reader in filter(None, readers) for weight in reader.parameters())
+        return before_gain(stack, weights) if has_gain(norm) else stack
+
+    def _frozen_norm(self, end: int, mlp_input: bool, pos_slice: PosSlice) -> tuple[Any, Tensor]:
+        """The norm that reads the stream at `end`, if there is one, and each token's scale."""
+        scale = torch.ones(*self.permutation.shape[:-1], len(self._kept()), 1)
+        is_final = end == self.model.cfg.n_layers
+        owner = "ln_final" if is_final else f"blocks.{end}.ln{1 + mlp_input}"
+        if (norm := attrgetter(owner)(self.model)) is not None:
+            scale = self[f"{owner}.hook_scale"].expand_as(scale)  # a pooled stream has only one
+        return norm, sliced(scale, -2, pos_slice)
 
     def _kept(self) -> Tensor:
         """The tokens that the cache holds."""
@@ -258,7 +287,7 @@ class Stacks(CacheEntries):
         return (stack, list(parts)) if return_labels else stack
 
 
-def _require_sum(total: Tensor, parts: Iterable[Tensor], what: str) -> None:
+def require_sum(total: Tensor, parts: Iterable[Tensor], what: str) -> None:
     if not sums_to(total, parts):
         raise ValueError(
             f"{what} was edited in this run, so its parts do not sum to it. "
