@@ -55,6 +55,8 @@ nav:
   - Inspect:
       - hooks.md
       - cache.md
+      - weights.md
+      - qk.md
       - attention.md
   - Intervene:
       - interventions.md

@@ -7,6 +7,7 @@ import torch
 
 import vitpe_interp as vi
 from benchmarks import (
+    algebra,
     caching,
     circuits,
     commands,
@@ -48,6 +49,8 @@ SUITES = {
         passes.schemes,
         passes.metrics,
         passes.analyses,
+        algebra.weight_algebra,
+        algebra.qk_terms,
         pictures.pictures,
         commands.start_up,
         commands.command_line,

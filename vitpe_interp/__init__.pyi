@@ -1,4 +1,5 @@
 from . import plot as plot
+from . import utils as utils
 from .analysis.measure import measure as measure
 from .analysis.result import Result as Result
 from .cache.logits import ActivationCache as ActivationCache
@@ -29,6 +30,7 @@ from .interventions.tokens import PermuteTokens as PermuteTokens
 from .metrics.accuracy import Accuracy as Accuracy
 from .metrics.accuracy import Loss as Loss
 from .metrics.activation import Activation as Activation
+from .metrics.attention import AttentionAtOffset as AttentionAtOffset
 from .metrics.attention import AttentionByOffset as AttentionByOffset
 from .metrics.attention import AttentionDistance as AttentionDistance
 from .metrics.attention import AttentionEntropy as AttentionEntropy
@@ -49,12 +51,13 @@ from .metrics.geometry import EffectiveRank as EffectiveRank
 from .metrics.geometry import EntropyRank as EntropyRank
 from .metrics.geometry import MeanCosine as MeanCosine
 from .metrics.intervals import Estimate as Estimate
-from .metrics.offset import AttentionAtOffset as AttentionAtOffset
 from .metrics.per_image import PerImageMetric as PerImageMetric
 from .metrics.probes.fitted import FittedProbe as FittedProbe
 from .metrics.probes.probe import PositionProbe as PositionProbe
+from .metrics.qk import QKShares as QKShares
 from .metrics.ssdc import SSDC as SSDC
 from .model.block import Block as Block
+from .model.factored import FactoredMatrix as FactoredMatrix
 from .model.norm import Norm as Norm
 from .model.position.scheme import Positions as Positions
 from .model.position.scheme import PositionScheme as PositionScheme

@@ -96,7 +96,7 @@ def linear(
     rows = x.reshape(-1, x.shape[-1])
     if torch.is_grad_enabled() and _are_weights_fixed.get():
         bias = None if bias is None else bias.detach()
-        out = _FixedLinear.apply(rows, weight.detach().contiguous(), bias)
+        out: Tensor = _FixedLinear.apply(rows, weight.detach().contiguous(), bias)
     elif torch.is_grad_enabled():
         # oneDNN's product has no gradient. A channels-last 1×1 convolution is the same, and has.
         out = F.conv2d(_as_image(rows), weight[:, :, None, None], bias)

@@ -9,6 +9,7 @@ from vitpe_interp.viz.embedding import positional_spectrum, table_components, ta
 from vitpe_interp.viz.labelled import head_grid, labelled_heatmap
 from vitpe_interp.viz.offsets import attention_by_offset, bias_kernels, rotary_kernels
 from vitpe_interp.viz.probes import probe_map, probe_predictions
+from vitpe_interp.viz.qk import qk_bands, qk_shares
 from vitpe_interp.viz.similarity import patch_similarity, similarity_matrices
 
 __all__ = [
@@ -23,6 +24,8 @@ __all__ = [
     "positional_spectrum",
     "probe_map",
     "probe_predictions",
+    "qk_bands",
+    "qk_shares",
     "rotary_kernels",
     "similarity_matrices",
     "table_components",

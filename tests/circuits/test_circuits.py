@@ -230,6 +230,7 @@ def test_a_large_graph_keeps_its_names_apart():
         ({"score": vi.SSDC(layers=1)}, "needs a score with a gradient"),
         ({"score": vi.Accuracy()}, "needs a score with a gradient"),
         ({"score": lambda y: y[:, 0].sign() + y[:, 1].round()}, "needs a score with a gradient"),
+        ({"score": vi.QKShares()}, "runs of its own"),
         ({"score": vi.MeanCosine()}, "a single layer"),
         ({"score": vi.MeanCosine(site="embed")}, "No edge leads"),
         ({"source": vi.Ablate("k", layers=1)}, "hook_k is edited"),

@@ -106,6 +106,28 @@ def weights(device):
 
 
 @feature
+def weight_algebra(device):
+    model = model_on(device, layer_scale=True, gated_mlp=True).folded()
+    circuits, cache = model.OV, model.run_with_cache(pixels().to(device))[1]
+    stack = cache.get_full_resid_decomposition(apply_ln=True, project_output_onto=model.W_U)
+    scores = model.all_composition_scores("K")
+    return circuits.S, circuits.norm(), scores, model.accumulated_bias(2), stack
+
+
+@each({by: by for by in ("block", "head", "position", "band")})
+def decompose_qk(by, device):
+    model = model_on(device, ("learned", "rope", "alibi"), window=2)
+    cache = model.run_with_cache(pixels().to(device))[1]
+    return cache.decompose_qk(1, 0, by, centre=True, incl_remainder=True)[0][:-1]
+
+
+@feature
+def qk_shares(device):
+    model = model_on(device, ("learned", "rope", "alibi"), window=2)
+    return measured(model, vi.QKShares(heads=1))
+
+
+@feature
 def copies(device):
     model = model_on(device)
     return copy.deepcopy(model)(pixels().to(device)), pickle.loads(pickle.dumps(model.cpu())).W_pos

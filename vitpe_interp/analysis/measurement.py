@@ -32,8 +32,9 @@ class Measurement:
         size: Size | None,
     ) -> None:
         self.model, self.images, self.metrics = model, images, metrics
+        names = tuple(conditions)
         self.conditions = [
-            Condition(Setup(model, images, name, tuple(conditions), seed, size), c.parts, metrics)
+            Condition(Setup(model, images, name, names, seed, size, c), c.parts, metrics)
             for name, c in conditions.items()
         ]
         self._ordered = in_running_order(self.conditions)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from vitpe_interp.errors import NotApplicableError, unknown
+from vitpe_interp.habits import advice
 from vitpe_interp.hooks.point import TOKEN_AXES, HookPoint
 
 # "blocks.3.attn.hook_q", "q", ("q", 3), or ("scale", 3, "ln1")
@@ -52,7 +53,7 @@ def declared_in(module: nn.Module, path: str = "") -> list[HookPoint]:
 
 
 def _local(name: str) -> str:
-    return name.split(".", 2)[2] if name.startswith("blocks.") else name
+    return name.split(".", 2)[-1] if name.startswith("blocks.") else name
 
 
 def _spellings(name: str) -> set[str]:
@@ -125,7 +126,9 @@ class Points:
             short = f"{owner}_{name}" if owner else name
             if short not in self._short:
                 choices = self.public if "." in name or "hook_" in name else self._short
-                raise ValueError(unknown("hook point", short, choices))
+                raise ValueError(
+                    unknown("hook point", short, choices) + advice("point", _local(short))
+                )
             found = self._short[short]
         if layer is not None and layers is not None:
             raise ValueError(f"{key!r} names its layer, so layers= has no place beside it.")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from jaxtyping import Shaped
 from torch import Tensor
 
+from vitpe_interp.habits import no_attribute
 from vitpe_interp.token_layout import TokenLayout
 
 if TYPE_CHECKING:
@@ -112,6 +113,11 @@ class HookPoint:
         if self.axes[-1] not in self.sizes:
             raise ValueError(f"{self.name} has no units: its axes are {self.axes}.")
         return self.sizes[self.axes[-1]]
+
+    if not TYPE_CHECKING:  # to which every name would then exist
+
+        def __getattr__(self, name):
+            raise no_attribute("hook", name)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(name={self.name!r}, axes={self.axes})"

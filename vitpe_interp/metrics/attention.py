@@ -137,6 +137,41 @@ class AttentionEntropy(_AgainstUniform):
 
 @final
 @dataclass(frozen=True)
+class AttentionAtOffset(_AgainstUniform):
+    """`attention_at_offset`: the mean weight that a patch gives the patch at one offset from it.
+
+    Patches with no such neighbour are left out. Chance is the weight of a uniform head.
+
+    Args:
+        offset: (rows, columns) from the query to the key: `(-1, 0)` is the patch above.
+        layers: All by default.
+        heads: All by default.
+
+    Example:
+        ```python
+        vi.measure(model, images, vi.AttentionAtOffset(offset=(-1, 0), layers=2, heads=1))
+        ```
+    """
+
+    offset: tuple[int, int] = field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        offset = torch.as_tensor(self.offset)
+        if offset.shape != (2,) or offset.is_floating_point():
+            raise ValueError(f"offset is (rows, columns) in whole patches, not {self.offset!r}.")
+
+    def _scores(self, pattern: _Pattern, activation: Activation) -> Scores:
+        (rows, columns), (down, right) = activation.grid, map(int, self.offset)
+        if abs(down) >= rows or abs(right) >= columns:
+            raise ValueError(f"No two patches of a {rows}×{columns} grid are {self.offset} apart.")
+        weights = pattern[..., activation.layout.patches].unflatten(3, (rows, columns))
+        in_rows = weights.unflatten(2, (rows, columns)).diagonal(down, 2, 4)
+        return {"attention_at_offset": in_rows.diagonal(right, 2, 3).mean((2, 3))}
+
+
+@final
+@dataclass(frozen=True)
 class AttentionSinks(_HeadMetric):
     """The share of the patches' attention that goes to tokens where heads tend to rest.
 
@@ -268,8 +303,9 @@ class _Survival(Means):
         self.tally.add(
             "moved", (permutation != activation.hook.run.source(self.first).origins).sum()
         )
-        here, there = (
-            _among_patches(each).sqrt() for each in (activation, activation.under(self.first))
+        here, there = (  # with no gradient, which the root lacks at a weight of 0
+            _among_patches(each).detach().sqrt()
+            for each in (activation, activation.under(self.first))
         )
         for roots in (here, there):
             roots.diagonal(dim1=2, dim2=3).zero_()

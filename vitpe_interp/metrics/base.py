@@ -13,6 +13,7 @@ from torch import Tensor
 
 from vitpe_interp.config import Size
 from vitpe_interp.data.images import Images
+from vitpe_interp.hooks.intervention import Interventions
 from vitpe_interp.hooks.names import Indices
 from vitpe_interp.hooks.value import Value
 from vitpe_interp.memory import require_memory
@@ -34,6 +35,7 @@ class Setup:
         conditions: The names of all of them. The first is the reference of paired metrics.
         seed: For anything random in the metric.
         size: The size that `measure` was given, if any.
+        interventions: Those of the condition.
     """
 
     model: HookedViT
@@ -42,6 +44,7 @@ class Setup:
     conditions: tuple[str, ...]
     seed: int = 0
     size: Size | None = None
+    interventions: Interventions = None
 
     @property
     def layout(self) -> TokenLayout:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.hooks.point import HookPoint
 from vitpe_interp.hooks.run import UNHOOKED, Run
+from vitpe_interp.model.factored import FactoredMatrix
 from vitpe_interp.model.kernels.attention import fused_attention, mix, score, softmax
 from vitpe_interp.model.linear import Linear
 from vitpe_interp.model.norm import NORMS
@@ -117,6 +118,9 @@ class Attention(nn.Module):
     b_K = property(lambda self: self._bias(1), doc="A view: (head, d_head).")
     b_V = property(lambda self: self._bias(2), doc="A view: (head, d_head).")
     b_O = property(lambda self: self.out.bias, doc="The parameter: (d_model,).")
+
+    QK = property(lambda self: FactoredMatrix(self.W_Q, self.W_K.mT), doc="Without ln1's gain.")
+    OV = property(lambda self: FactoredMatrix(self.W_V, self.W_O), doc="Likewise, and LayerScale.")
 
     @property
     def W_O(self) -> Float[Tensor, "head d_head d_model"]:

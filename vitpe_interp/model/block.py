@@ -59,7 +59,8 @@ class Block(nn.Module):
 
     def attention(self, resid_pre: Stream, position: LayerPosition, run: Run) -> Tensor:
         """The first part of `forward`: the norm, and the sum of the heads' outputs."""
-        x, own = self.attention_input(resid_pre, run), dict[int, Tensor]()
+        x = self.attention_input(resid_pre, run)
+        own: dict[int, Tensor] = {}  # the inputs that are edited
         for which, point in enumerate((self.hook_q_input, self.hook_k_input, self.hook_v_input)):
             if point.is_hooked(run):
                 inputs = point(x[:, :, None].expand(-1, -1, point.sizes["head"], -1), run)

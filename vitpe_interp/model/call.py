@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vitpe_interp.config import Size
+from vitpe_interp.habits import advice
 from vitpe_interp.hooks.firing import PointHooks
 from vitpe_interp.hooks.intervention import Composed, Intervention, Interventions, flatten
 from vitpe_interp.hooks.names import Filter, not_running
@@ -102,7 +103,8 @@ class Call:
     ) -> None:
         if stray := options.keys() - CallOptions.__annotations__.keys():
             known = ", ".join(CallOptions.__annotations__)
-            raise TypeError(f"Unknown keyword {min(stray)!r}. Every call takes: {known}.")
+            way = advice("keyword", min(stray)) or f" Every call takes: {known}."
+            raise TypeError(f"Unknown keyword {min(stray)!r}.{way}")
         self.model, self.run = model, start_run(model, x, options, resumes)
         own = Scope(flatten(options.get("interventions")), pairs(fwd_hooks), pairs(bwd_hooks))
         with with_points_of(model, own.interventions):

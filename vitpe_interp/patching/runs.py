@@ -75,7 +75,8 @@ class Runs:
             )
         self.source = Pass(model, flatten(source), (), "the source")
         self.target = Pass(model, flatten(target), (), "the target")
-        self.of_source, self.of_target, self._scorer = self.accumulators(3)
+        (self.of_source,) = self.accumulators(self.source, 1)
+        self.of_target, self._scorer = self.accumulators(self.target, 2)
         self.scored = self.of_target.points
         self.source.keep(self.scored)
         self.target.shown.update(self.scored)
@@ -86,10 +87,13 @@ class Runs:
                 require_choice("source condition", condition, [SOURCE])
                 self.source.keep(points)
 
-    def accumulators(self, count: int) -> list[Accumulator]:
-        """Fresh scores. Each is of a condition after the source, which paired metrics then use."""
-        setup = Setup(self.model, self.inputs.images, "run", (SOURCE, "run"), size=self.inputs.size)
-        with with_points_of(self.model, self.target.interventions):
+    def accumulators(self, like: Pass, count: int) -> list[Accumulator]:
+        """Fresh scores, for runs `like` the source or the target. Paired ones use the source."""
+        inputs, conditions = self.inputs, (SOURCE, "run")
+        setup = Setup(
+            self.model, inputs.images, "run", conditions, 0, inputs.size, like.interventions
+        )
+        with with_points_of(self.model, like.interventions):
             return [self.metric.start(setup) for _ in range(count)]
 
     def batches(self, order: np.ndarray, count: int, stage: Stage = "test") -> Iterator[Pixels]:

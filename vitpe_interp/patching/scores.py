@@ -14,6 +14,7 @@ from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.metrics.activation import N_GROUPS, OUTPUT, Activation
 from vitpe_interp.metrics.base import Accumulator, Array, Metric, Row, Setup, Tally
 from vitpe_interp.metrics.intervals import Estimate
+from vitpe_interp.metrics.qk import QKShares
 from vitpe_interp.precision import widened
 
 SOURCE = "source"  # the name of the source run among conditions: the first, for paired metrics
@@ -80,6 +81,11 @@ class OutputMean(Accumulator):
 
 
 def as_metric(score: Score) -> Metric:
+    if isinstance(score, QKShares):
+        raise NotApplicableError(
+            "QKShares makes runs of its own, which a patch would not reach. Score a head's pattern "
+            "with AttentionDistance or AttentionAtOffset, or compare conditions in vi.measure."
+        )
     if isinstance(score, Metric):
         return score
     if isinstance(score, type) or not (score is None or callable(score)):

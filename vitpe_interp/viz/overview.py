@@ -18,8 +18,9 @@ from vitpe_interp.viz.labelled import head_grid
 from vitpe_interp.viz.offsets import attention_by_offset, measured_heads
 from vitpe_interp.viz.page import cell_text
 from vitpe_interp.viz.probes import probe_map, probe_predictions
+from vitpe_interp.viz.qk import qk_shares
 from vitpe_interp.viz.similarity import N_LAYERS_SHOWN, similarity_matrices
-from vitpe_interp.viz.style import AS_TEXT, PANEL, add_legend, new_figure, set_title
+from vitpe_interp.viz.style import AS_TEXT, PANEL, add_legend, figure_of, new_figure, set_title
 from vitpe_interp.viz.tables import compares_models, has, table_of
 
 _COLUMNS = 3
@@ -90,6 +91,8 @@ def _groups(table: pd.DataFrame) -> Iterator[tuple[str, dict[str, Any], pd.DataF
     """The rows of each metric, site and variant."""
     for _, rows in table.groupby(["metric", "site", "variant"], sort=False, dropna=False):
         first = rows.iloc[0]
+        if first["metric"].startswith("qk_") and first["metric"] != "qk_positional":
+            continue  # the many terms of `QKShares`, which have a figure of their own
         where = {c: None if pd.isna(first[c]) else first[c] for c in ("site", "variant")}
         yield first["metric"], where, rows
 
@@ -141,7 +144,15 @@ def _array_panels(result: Any) -> Iterator[_Panel]:
             yield _Panel(panel, ", ".join(filter(None, [site, variant])))
 
 
+def _shares(result: Any, condition: str, variant: str | None, ax: np.ndarray) -> Figure:
+    return figure_of(qk_shares(result, condition, variant=variant, ax=ax.item()))
+
+
 def _blocks(result: Any) -> Iterator[_ArrayFigure]:
+    shares = result.table[result.table["metric"] == "qk_positional"]
+    for condition, variant in shares[["condition", "variant"]].drop_duplicates().to_numpy():
+        variant = None if pd.isna(variant) else variant
+        yield _ArrayFigure(partial(_shares, result, condition, variant), variant or "", (1, 1))
     found = _layers_by_source(result, "similarity")
     for (site, variant), layers in {key[1:]: layers for key, layers in found.items()}.items():
         draw = partial(similarity_matrices, result, site=site, variant=variant)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.interventions.writes import Activations
 from vitpe_interp.matmul import linear, products
+from vitpe_interp.model.folding import reading
 from vitpe_interp.model.kernels.blocks import is_plain
 from vitpe_interp.model.linear import Linear
 from vitpe_interp.patching.circuits.wiring import Inlet, Wiring, kind_of
@@ -104,7 +105,7 @@ class FirstOrder:
         block: Any = model.blocks[int(name.split(".")[1])]
         if name not in self._maps:  # from the normalised stream, with the norm's gain folded in
             weight, bias = (widened(getattr(block.attn, f"{k}_{name[-1].upper()}")) for k in "Wb")
-            folded = block.ln1.centre(weight.mT * block.ln1.weight).mT.contiguous()
+            folded = reading(block.ln1, weight.mT).mT.contiguous()
             self._maps[name] = folded, bias + widened(block.ln1.bias) @ weight
         weight, bias = self._maps[name]
         centred = block.ln1.centre(widened(at[inlet.reads][0]))

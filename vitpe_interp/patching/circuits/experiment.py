@@ -147,7 +147,7 @@ class Experiment:
         return self._shares(trials, "Testing sets")
 
     def _shares(self, trials: Sequence[tuple[Pass, Callable[..., Hooks]]], title: str) -> Shares:
-        scores = self.runs.accumulators(len(trials))
+        scores = self.runs.accumulators(self.runs.source, len(trials))
         with progress_bar(len(self.order) * len(trials), title, self.progress) as bar:
             for pair in self._pairs(keep=True):
                 for (variant, hooks), score in zip(trials, scores, strict=True):

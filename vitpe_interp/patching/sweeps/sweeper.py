@@ -70,7 +70,8 @@ class Sweeper:
                 f"Keeping {self.runs.metric!r} for each of {n_cells} cells",
                 "Give the metric or the sweep fewer layers.",
             )
-            self.of_cells = {name: self.runs.accumulators(len(self.parts)) for name in self.names}
+            fresh = partial(self.runs.accumulators, self.runs.target, len(self.parts))
+            self.of_cells = {name: fresh() for name in self.names}
 
     def _replace_each(self, pair: Pair, edits: Variants, bar: Any) -> None:
         n_images = len(pair.pixels.target)
