@@ -150,8 +150,8 @@ class Circuit:
         if max_edges < 1:
             raise ValueError(f"max_edges must be 1 or more, not {max_edges}.")
         shown = self.edges.head(max_edges)
-        effects = shown["effect"].where(shown["effect"].abs() > shown["attribution"].abs())
-        weights = effects.fillna(shown["attribution"])  # the larger of the two, as in the ranking
+        sizes = shown[["attribution", "effect"]].abs().max(axis=1)  # as in the ranking
+        weights = np.copysign(sizes, shown["effect"].fillna(shown["attribution"]))
         arrows = [
             Arrow(sender, node_of(receiver), receiver.partition(".")[2], weight)
             for sender, receiver, weight in zip(shown.sender, shown.receiver, weights, strict=True)
