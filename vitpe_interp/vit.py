@@ -120,6 +120,7 @@ class HookedViT(Hookable):
         return cls._loaded(*read_module(module, preprocessing), weight.device, weight.dtype)
 
     @classmethod
+    @torch.inference_mode(False)  # weights made in it could never be differentiated
     def _loaded(
         cls,
         cfg: HookedViTConfig,
@@ -153,6 +154,7 @@ class HookedViT(Hookable):
         require_as_configured(self, "save_pretrained keeps")
         write_checkpoint(folder, self.cfg, self.state_dict())
 
+    @torch.inference_mode(False)
     def with_classes(
         self,
         classes: Sequence[str] | None = None,
@@ -183,6 +185,7 @@ class HookedViT(Hookable):
 
         return with_text_head(self, classes, templates, text_model, tokenizer)
 
+    @torch.inference_mode(False)
     def folded(self, final_norm: bool = True) -> Self:
         """A copy whose norms only centre and divide, and that has no LayerScale.
 
@@ -201,6 +204,7 @@ class HookedViT(Hookable):
         """
         return folded(self, final_norm)
 
+    @torch.inference_mode(False)
     def accelerated(self) -> Self:
         """A copy on the fast path: the blocks' matrices in half precision.
 

@@ -210,6 +210,36 @@ def test_results_depend_neither_on_batches_nor_on_what_is_kept(monkeypatch):
         whole.faithfulness(images)
 
 
+def test_images_that_were_searched_on_are_known_as_pixels_and_as_sources():
+    model, images = small_model(n_layers=1), noise_images(8)
+    circuit = vi.find_circuit(model, images[:2], source_images=images[2:4], faithfulness=0.5)
+    x = model.preprocess(images)
+    assert circuit.faithfulness(x[[0, 4, 5]], source_images=x[[6, 7, 2]]).n_seen == 2
+
+
+def test_a_circuit_is_not_tested_on_a_model_that_has_changed():
+    model = small_model(n_layers=1)
+    circuit = vi.find_circuit(model, pixels(), **NO_PE, faithfulness=0.5)
+    with model.intervene(vi.ScalePE(0.5)), pytest.raises(ValueError, match="have changed"):
+        circuit.faithfulness(pixels())
+    with torch.no_grad():
+        model.W_pos.mul_(2)
+    with pytest.raises(ValueError, match="have changed"):
+        circuit.faithfulness(pixels())
+
+
+def test_a_model_that_was_loaded_in_inference_mode_has_edges():
+    with torch.inference_mode():
+        model = vi.HookedViT.from_pretrained("cifar10-learned").folded()
+    options = {"score": vi.EntropyRank(layers=1), **NO_PE}
+    by_model, by_name = (
+        vi.score_edges(m, pixels(2, (32, 32)), **options) for m in (model, "cifar10-learned")
+    )
+    np.testing.assert_allclose(
+        by_ends(by_model).attribution, by_ends(by_name).attribution, atol=1e-3
+    )
+
+
 def test_a_large_graph_keeps_its_names_apart():
     circuit = vi.find_circuit(small_model(), pixels(), **NO_PE, faithfulness=0.99, confirm=0)
     ax = circuit.plot(max_edges=8)
@@ -228,9 +258,11 @@ def test_a_large_graph_keeps_its_names_apart():
         ({"method": "exact"}, "Unknown method"),
         ({"confirm": -1}, "confirm must be"),
         ({"score": vi.SSDC(layers=1)}, "needs a score with a gradient"),
-        ({"score": vi.Accuracy()}, "needs a score with a gradient"),
+        ({"score": vi.CKA(layers=1)}, "needs a score with a gradient"),
         ({"score": lambda y: y[:, 0].sign() + y[:, 1].round()}, "needs a score with a gradient"),
         ({"score": vi.QKShares()}, "runs of its own"),
+        ({"target": vi.AblatePE() + vi.Ablate("ln_final_out", units=0)}, "do not carry all"),
+        ({"target": vi.Ablate("q", layers=1), "score": vi.AttentionDistance(1)}, "do not carry"),
         ({"score": vi.MeanCosine()}, "a single layer"),
         ({"score": vi.MeanCosine(site="embed")}, "No edge leads"),
         ({"source": vi.Ablate("k", layers=1)}, "hook_k is edited"),

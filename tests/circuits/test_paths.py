@@ -1,6 +1,7 @@
 """`PatchPath` against a plain graph, against patches of whole inputs, and TransformerLens."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -145,6 +146,16 @@ def test_a_wrong_path_is_refused(sender, receiver, options, message):
     _, source = model.run_with_cache(x, ["embed", "z"])
     with pytest.raises(ValueError, match=message):
         model(x, interventions=vi.PatchPath(sender, receiver, source, **options))
+
+
+def test_a_path_is_not_patched_twice():
+    model, x = small_model(), pixels()
+    path = partial(vi.PatchPath, ("z", 0), ("k_input", 1), model.run_with_cache(x.flip(0))[1])
+    torch.testing.assert_close(
+        model(x, interventions=path(heads=0) + path(heads=1)), model(x, interventions=path())
+    )
+    with pytest.raises(ValueError, match="patched twice"):
+        model(x, interventions=path(heads=0) + path(sender_heads=1))
 
 
 def test_a_source_whose_results_were_edited_and_not_cached_is_refused():

@@ -155,3 +155,11 @@ def test_what_is_refused(monkeypatch):
     with pytest.raises(MemoryError, match="pos_slice"):
         cache.decompose_qk(2, 0, "head")
     assert cache.decompose_qk(2, 0, "head", pos_slice=0)[0].shape == (9, 9, 3, 13)
+
+
+def test_position_is_not_measured_under_other_edits_than_the_cached():
+    model, edit = small_model(), vi.ScalePE(0.2)
+    _, cache = model.run_with_cache(pixels(), interventions=edit)
+    for wrong in ([], vi.ScalePE(0.5)):
+        with pytest.raises(ValueError, match="does not give the cached"):
+            cache.decompose_qk(1, 0, by="position", interventions=wrong)

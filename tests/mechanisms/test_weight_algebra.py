@@ -232,3 +232,17 @@ def test_stacks_of_neurons_refuse_an_edited_output_and_what_cannot_fit(monkeypat
     monkeypatch.setattr(memory, "free_bytes", lambda device: 50_000)
     with pytest.raises(MemoryError, match="project_output_onto"):
         cache.stack_neuron_results(incl_remainder=True)
+
+
+def test_the_direction_of_a_logit_difference_still_lacks_the_gain():
+    model = small_model()
+    stack = model.run_with_cache(pixels())[1].decompose_resid(apply_ln=True)
+    direction = model.W_U[:, 0] - model.W_U[:, 1]
+    direction /= 2  # it is the user's own, and no read-only copy
+    for product in (
+        lambda: stack @ direction,
+        lambda: stack * direction,
+        lambda: stack @ model.W_U[:, [0, 1]],
+    ):
+        with pytest.raises(ValueError, match="would be wrong"):
+            product()

@@ -18,6 +18,7 @@ from vitpe_interp.hooks.intervention import Interventions
 from vitpe_interp.hooks.names import Indices, indices
 from vitpe_interp.hooks.run import BatchRows
 from vitpe_interp.memory import require_memory
+from vitpe_interp.model.call import Call
 from vitpe_interp.model.folding import reading
 from vitpe_interp.model.hookable import Hookable
 from vitpe_interp.model.position.encoding import LayerPosition
@@ -169,15 +170,36 @@ class QKTerms(NeuronStacks):
         if given is None and (earlier or self.model.scopes.active()):
             raise ValueError(
                 "by='position' runs the model again, and this run or this model has edits. Pass "
-                "the run's interventions= again, or [] to take the model as it is now."
+                "the run's interventions= again, or [] if it had only hooks that still apply."
             )
         x = self.batched("hook_input").to(self.model.device)
+        self._require_repeatable(x, names, given)
         runs, rows = RolledRuns(self.model, names, given, 1, _N_PAIRS), torch.arange(_N_PAIRS)
         # Spread over the batch, and round it again if it is short.
         rows = (rows * max(len(x), _N_PAIRS) // _N_PAIRS) % len(x)
         for chosen in rows.to(x.device).split(_PAIRS_AT_ONCE):
             runs.add(x[chosen], BatchRows(chosen, len(x)), edited_pixels=True)
         return [runs.solve(name) for name in names]
+
+    def _require_repeatable(self, x: Tensor, names: list[str], given: Interventions) -> None:
+        """Raise unless the model gives the first image the cached q and k under `given`."""
+        rows = BatchRows(torch.zeros(1, dtype=torch.long, device=x.device), len(x))
+        call, again = Call(self.model, x[:1], {"interventions": given, "rows": rows}), {}
+        call.run.hooks.pop("hook_input", None)
+        call.read(dict.fromkeys(names, lambda tensor, hook: again.update({hook.name: tensor})))
+        # A shuffle is drawn anew, so then the edits can only be compared by their points.
+        cached_order = self.permutation.reshape(len(x), -1)[0].cpu()
+        is_redrawn = not torch.equal(call.run.origins[0].cpu(), cached_order)
+        if is_redrawn and {edit.name for edit in call.edits} == self.edited:
+            return
+        for name, tensor in again.items():
+            cached = widened(self.batched(name)[:1])
+            rounding = max(1e-3, 8 * torch.finfo(tensor.dtype).eps)
+            if (tensor.to(cached) - cached).norm() > rounding * cached.norm():
+                raise ValueError(
+                    f"by='position' runs the model again, which does not give the cached {name}. "
+                    "Pass the run's own interventions=, with the weights and hooks as they were."
+                )
 
     def _added_to_scores(
         self, layer: int, head: int, totals: list[Tensor], incl_remainder: bool, is_whole: bool

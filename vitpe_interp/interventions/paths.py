@@ -90,7 +90,13 @@ class PatchPath(Intervention):
         heads = indices("head", self.sender_heads, model.cfg.n_heads)
         change = write_difference(model, sender, there, here, heads).sum(0).to(x)
         change = change[:, :, None] if x.ndim == 4 else change
-        return torch.where(selection(x, hook, self.heads, self.region), x + change, x)
+        chosen = selection(x, hook, self.heads, self.region)
+        for head in heads:  # a second patch of one path would add its difference again
+            done = here.get(path := f"{sender} {head} {hook.name}")
+            if done is not None and (done & chosen).any():
+                raise ValueError(f"The path from {sender} to {hook.name} is patched twice.")
+            here[path] = chosen if done is None else done | chosen
+        return torch.where(chosen, x + change, x)
 
     def _from_source(self, model: HookedViT, name: str, hook: Hook) -> Tensor:
         like, source = hook.run.kept[name], self.source

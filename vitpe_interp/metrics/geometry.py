@@ -104,7 +104,7 @@ class EntropyRank(_Rank):
 
 
 def _eigenvalues(gram: Float[Tensor, "batch n n"]) -> Float[Tensor, "batch n"]:
-    if not gram.is_cpu:
+    if not gram.is_cpu or gram.requires_grad:
         return torch.linalg.eigvalsh(gram)  # type: ignore[no-any-return]
     # torch shares each small matrix among the cores, which is slower than using one.
     parts = np.array_split(gram.numpy(), torch.get_num_threads())

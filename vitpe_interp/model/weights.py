@@ -14,9 +14,11 @@ from vitpe_interp.model.folding import has_gain
 from vitpe_interp.model.network import Network
 
 _PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "einsum", "linear", "mm", "bmm", "mv", "dot"}
+_PRODUCTS |= {"mul", "__mul__", "__rmul__", "tensordot", "linalg_vecdot"}
 _KEEPS_THE_MARK = {"__getitem__", "sum", "mean", "cumsum", "to", "cpu", "float", "double", "detach"}
 _KEEPS_THE_MARK |= {"reshape", "view", "flatten", "permute", "transpose", "squeeze", "unsqueeze"}
 _KEEPS_THE_MARK |= {"add", "sub", "__add__", "__sub__", "__radd__", "clone", "contiguous"}
+_KEEPS_THE_MARK |= {"neg", "__neg__", "div", "__truediv__", "index_select", "t"}
 
 
 class _Guarded(Tensor):
@@ -53,11 +55,33 @@ class ReadOnly(_Guarded):
                 kinds = [type(copy) for copy, _ in copies if _memory(tensor) == _memory(copy)]
                 return tensor.as_subclass(kinds[0]) if kinds else tensor
 
-            return tree_map_only(Tensor, guarded, out)
+            return _still_after_gain(tree_map_only(Tensor, guarded, out), func, leaves)
 
 
-class AfterGain(ReadOnly):
-    """A copy of weights that read a norm's output, where that norm has a gain or bias."""
+class AfterGain(_Guarded):
+    """Weights that read a norm's output, where that norm has a gain or bias.
+
+    Sums and slices of them keep the mark, as the direction of a logit difference should. A clone
+    is plain.
+    """
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = tree_leaves((args, kwargs))
+        if any(isinstance(leaf, ReadOnly) for leaf in leaves):
+            return ReadOnly.__torch_function__(func, types, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            _require_gain(func, leaves)
+            return _still_after_gain(func(*args, **kwargs or {}), func, leaves)
+
+
+class _ReadOnlyAfterGain(ReadOnly, AfterGain):
+    pass
+
+
+def _still_after_gain(out: Any, func: Any, leaves: list[Any]) -> Any:
+    is_kept = func.__name__ in _KEEPS_THE_MARK - {"clone"} and isinstance(leaves[0], AfterGain)
+    return out.as_subclass(AfterGain) if is_kept and type(out) is Tensor else out
 
 
 class BeforeGain(_Guarded):
@@ -118,7 +142,8 @@ def read_only(compute: Callable[[], Tensor], lacks_gain: bool = False) -> Tensor
     """What `compute` gives, which must be a copy."""
     with torch.set_grad_enabled(torch.is_grad_enabled()), torch.inference_mode(False):
         copy = compute()  # outside inference mode, which would not count its edits
-    return copy.as_subclass(AfterGain if lacks_gain else ReadOnly) if type(copy) is Tensor else copy
+    kind = _ReadOnlyAfterGain if lacks_gain else ReadOnly
+    return copy.as_subclass(kind) if type(copy) is Tensor else copy
 
 
 def stacked(path: str, axes: str, after: str | None = None) -> property:

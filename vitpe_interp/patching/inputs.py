@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Int
 from torch import Tensor
 
 from vitpe_interp.analysis.measure import batch_info
@@ -17,7 +16,7 @@ from vitpe_interp.hooks.draws import content_ids
 from vitpe_interp.metrics.activation import N_GROUPS, BatchInfo, Stage
 from vitpe_interp.metrics.base import Metric
 from vitpe_interp.metrics.probes.fitted import FittedProbe
-from vitpe_interp.metrics.probes.scoring import image_marks, unseen_rows
+from vitpe_interp.metrics.probes.scoring import unseen_rows
 from vitpe_interp.model.inputs import start_run
 from vitpe_interp.streaming import pixel_batches
 from vitpe_interp.vit import HookedViT
@@ -48,13 +47,6 @@ class Inputs:
 
     def __len__(self) -> int:
         return len(self.images)
-
-    def identities(self) -> Int[np.ndarray, " image"]:
-        """A number for each image, which is equal for equal content."""
-        if self.pixels is not None:
-            return torch.cat([content_ids(image[None]) for image in self.pixels]).cpu().numpy()
-        marks = image_marks(self.images, torch.arange(len(self)))
-        return (marks @ torch.tensor([2**32, 2**16, 1])).numpy()
 
     def scorable(self, metric: Metric) -> np.ndarray:
         """The indices of the images, less any that `metric` was fitted on."""

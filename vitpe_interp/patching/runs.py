@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vitpe_interp.analysis.measure import checked_models
 from vitpe_interp.analysis.passes import Outcome, Pass
 from vitpe_interp.config import Size
 from vitpe_interp.errors import require_choice
@@ -20,6 +21,7 @@ from vitpe_interp.metrics.probes.fitted import FittedProbe
 from vitpe_interp.model.call import CallOptions, with_points_of
 from vitpe_interp.patching.inputs import Inputs
 from vitpe_interp.patching.scores import SOURCE, Score, as_metric, image_scores, one_number
+from vitpe_interp.storage import StrPath
 from vitpe_interp.vit import HookedViT
 
 _ROUNDING = 1e-5  # of a score from an fp32 pass, relative to its size
@@ -169,9 +171,21 @@ class Runs:
         The gap is NaN where it is no more than rounding.
         """
         (name, source), (_, target) = one_number(self.of_source), one_number(self.of_target)
-        rounding = max(_ROUNDING, *(torch.finfo(p.dtype).eps for p in self.model.parameters()))
-        differ = abs(source[0] - target[0]) > rounding * max(1, abs(source[0]), abs(target[0]))
+        differ = abs(source[0] - target[0]) > self.rounding(source[0], target[0])
         return name, source, target, source - target if differ else np.full_like(source, np.nan)
+
+    def rounding(self, *scores: float) -> float:
+        """How far rounding can move scores of this size."""
+        dtypes, kind = {p.dtype for p in self.model.parameters()}, self.model.device.type
+        dtypes |= {torch.get_autocast_dtype(kind)} if torch.is_autocast_enabled(kind) else set()
+        relative = max(_ROUNDING, *(torch.finfo(dtype).eps for dtype in dtypes))
+        return relative * max(1.0, *map(abs, scores))
+
+
+def loaded(model: HookedViT | StrPath) -> HookedViT:
+    """The model, which may be given by name as in `measure`."""
+    (given,) = checked_models({"model": model}, None).values()
+    return given if isinstance(given, HookedViT) else HookedViT.from_pretrained(given)
 
 
 def require_one_grid(pair: Pair) -> None:

@@ -32,7 +32,7 @@ def require_plain_inputs(wiring: Wiring, edited: set[str]) -> None:
         if found := sorted(n for n in edited if n in on_the_way or n.startswith(norm)):
             raise NotApplicableError(
                 f"{found[0]} is edited or hooked in the source run, between the stream and a part "
-                "that reads it. A circuit needs that way clear. Make the edit in the target."
+                "that reads it. A circuit needs that way clear."
             )
         if not (is_plain(block.ln1) and type(block.attn.qkv) in (Linear, nn.Linear)):
             raise NotApplicableError(

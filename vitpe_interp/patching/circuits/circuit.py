@@ -74,7 +74,8 @@ class Circuit:
         self._question, self._wiring, self._chosen = question, experiment.wiring, chosen
         matters = table.index[table["attribution"] != 0].to_numpy()
         self._ranking = np.concatenate([chosen, matters[~np.isin(matters, chosen)]])
-        self._found_on, self._has_source_images = runs.inputs.identities(), runs.others is not None
+        self._found_on = set[int]().union(*experiment.contents)
+        self._has_source_images, self._state = runs.others is not None, _state_of(question.model)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -102,12 +103,14 @@ class Circuit:
         if self._has_source_images != (source_images is not None):
             had = "with" if self._has_source_images else "without"
             raise ValueError(f"The circuit was found {had} source_images. Test it {had} them.")
+        if _state_of(self._question.model) != self._state:
+            raise ValueError(
+                "The model's weights, hooks or open interventions have changed since the circuit "
+                "was found. Test it on the model as it was, or find it again."
+            )
         experiment = self._question.on(images, source_images, progress)
-        if experiment.wiring.inlets != self._wiring.inlets:
-            raise ValueError("The model's hooks or modules have changed since find_circuit.")
-        identities = experiment.runs.inputs.identities()
-        n_seen = int(np.isin(identities[experiment.order], self._found_on).sum())
-        return trace_curve(experiment, self._ranking, len(self._chosen), n_seen, n_random, seed)
+        sets = (self._ranking, len(self._chosen))
+        return trace_curve(experiment, *sets, self._found_on, n_random, seed)
 
     def cut(self, source: Mapping[Any, Tensor] | str) -> Intervention:
         """The intervention that cuts the circuit's edges, and leaves all others.
@@ -166,6 +169,12 @@ class Circuit:
             f"{self.reached:.2f} on its own {_count(self.n_images, 'image')}; {self.score_name}: "
             f"source {self.source_score:.4g}, target {self.target_score:.4g})"
         )
+
+
+def _state_of(model: HookedViT) -> object:
+    """It changes with the model's weights, modules, hooks and open scopes."""
+    weights = [(name, id(weight), weight._version) for name, weight in model.named_parameters()]
+    return weights, [repr(scope) for scope in model.scopes.active()]
 
 
 def _count(number: int, noun: str) -> str:

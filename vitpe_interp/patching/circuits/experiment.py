@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vitpe_interp.analysis.passes import Outcome, Pass
 from vitpe_interp.errors import NotApplicableError, require_positive
+from vitpe_interp.hooks.draws import content_ids
 from vitpe_interp.hooks.point import Hook
 from vitpe_interp.interventions.writes import Activations
 from vitpe_interp.memory import free_bytes, require_memory
@@ -20,12 +21,13 @@ from vitpe_interp.patching.circuits.attribution import (
 )
 from vitpe_interp.patching.circuits.rewiring import CutAllBut, Hooks, cut_one
 from vitpe_interp.patching.circuits.wiring import Chosen, Wiring
-from vitpe_interp.patching.runs import Pair, Runs, require_one_grid
+from vitpe_interp.patching.runs import Pair, Pixels, Runs, require_one_grid
 from vitpe_interp.patching.scores import NO_GRADIENT, one_number
 from vitpe_interp.streaming import default_batch_size, progress_bar
 
 # A search goes over the images many times. The two runs are kept for as many as fit in this.
 _KEPT_BYTES = 2**29
+_TOLERANCE = 0.01  # of a faithfulness
 _STEPS = 4  # gradients on the way from the target to the source
 
 Shares = Float[np.ndarray, "trial estimate"]  # each value, and then the jackknife's replicates
@@ -47,6 +49,7 @@ class Experiment:
         require_positive(batch_size=self.batch_size)
         self._kept: list[Pair] = []
         self._is_scored = False
+        self.contents: list[set[int]] = []  # of each image: a hash of each run's pixels
         self._variants: dict[int, Pass] = {}
 
     def _suitable_batch_size(self) -> int:
@@ -73,11 +76,30 @@ class Experiment:
         for pixels in self.runs.batches(rest, self.batch_size) if len(rest) else ():
             pair = self.runs.run(pixels, is_new=not self._is_scored, in_source=differentiated)
             require_one_grid(pair)
+            self.contents += [] if self._is_scored else self._contents(pixels)
             held = (*pair.source.tensors.values(), *pair.target.tensors.values())
             keep = keep and (len(self._kept) + 1) * sum(x.nbytes for x in held) <= _KEPT_BYTES
             self._kept += [pair] if keep else []
             yield pair
         self._is_scored = True
+
+    def _contents(self, pixels: Pixels) -> list[set[int]]:
+        is_shared = self.runs.others is not None and len(self.runs.others) == 1
+        sides = [pixels.target] if is_shared else [pixels.target, pixels.source]
+        return [{int(content_ids(x[None])) for x in own} for own in zip(*sides, strict=True)]
+
+    def require_edges_to_span_the_gap(self) -> None:
+        """Raise unless no edge gives the target's score, and all of them give the source's."""
+        every = np.ones(self.wiring.n_edges, bool)
+        empty, full = self.keep_only([~every, every])[:, 0]
+        _, source, target, gap = self.runs.baselines()
+        tolerance = max(_TOLERANCE, self.runs.rounding(source[0], target[0]) / abs(gap[0]))
+        if not max(abs(empty), abs(full - 1)) <= tolerance:
+            raise NotApplicableError(
+                f"Edges do not carry all of this difference: with none the faithfulness is "
+                f"{empty:z.2f}, and with all it is {full:z.2f}, where it should be 0 and 1. "
+                "The two runs must not differ by an edit inside the scored part or the readout."
+            )
 
     def _gap(self) -> np.ndarray:
         name, source, _, gap = self.runs.baselines()
@@ -96,7 +118,7 @@ class Experiment:
         if method == "integrated":
             at = Pass(self.model, at.interventions, (), "the way from the target to the source")
             at.follow([runs.source], latest=0)
-        before = set(runs.source.kept)
+        before, self._kept = set(runs.source.kept), []  # none of those has a gradient
         at.keep([*names, *runs.scored, *(inlet.reads for inlet in wiring.inlets)])
         sums = FirstOrder(wiring)
         with progress_bar(len(self.order), "Scoring edges", self.progress) as bar:

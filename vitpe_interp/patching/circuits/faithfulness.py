@@ -69,7 +69,12 @@ class Faithfulness:
 
 
 def trace_curve(
-    experiment: Experiment, ranking: np.ndarray, n_edges: int, n_seen: int, n_random: int, seed: int
+    experiment: Experiment,
+    ranking: np.ndarray,
+    n_edges: int,
+    found_on: set[int],
+    n_random: int,
+    seed: int,
 ) -> Faithfulness:
     """Run the first edges of `ranking`, at several sizes around `n_edges`, in one sweep."""
     require_positive(n_random=n_random)
@@ -85,5 +90,5 @@ def trace_curve(
         {"n_edges": sizes, "faithfulness": ranked.value, "low": ranked.low, "high": ranked.high}
     ).assign(random=random.mean(0), random_min=random.min(0), random_max=random.max(0))
     value, low, high = (float(part[sizes == n_edges][0]) for part in ranked[:3])
-    n_images = len(experiment.order)
+    n_images, n_seen = len(experiment.order), sum(bool(c & found_on) for c in experiment.contents)
     return Faithfulness(value, low, high, float(shares[-1, 0]), table, n_edges, n_images, n_seen)

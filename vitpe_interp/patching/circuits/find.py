@@ -16,7 +16,9 @@ from vitpe_interp.metrics.probes.probe import PositionProbe
 from vitpe_interp.patching.circuits.circuit import Circuit, Question
 from vitpe_interp.patching.circuits.experiment import Experiment
 from vitpe_interp.patching.circuits.search import smallest_set
+from vitpe_interp.patching.runs import loaded
 from vitpe_interp.patching.scores import NO_GRADIENT, Score
+from vitpe_interp.storage import StrPath
 from vitpe_interp.vit import HookedViT
 
 Method = Literal["integrated", "attribution"] | str
@@ -25,7 +27,7 @@ Method = Literal["integrated", "attribution"] | str
 @torch.inference_mode(False)
 @torch.no_grad()
 def score_edges(
-    model: HookedViT,
+    model: HookedViT | StrPath,
     images: Any,
     *,
     source: Interventions = None,
@@ -56,7 +58,7 @@ def score_edges(
 @torch.inference_mode(False)
 @torch.no_grad()
 def find_circuit(
-    model: HookedViT,
+    model: HookedViT | StrPath,
     images: Any,
     *,
     source: Interventions = None,
@@ -78,7 +80,7 @@ def find_circuit(
     to the source's (1).
 
     Args:
-        model: The model. Its hooks and open scopes apply to both runs.
+        model: The model, or its name. Its hooks and open scopes apply to both runs.
         images: The target's input: a float tensor of normalised pixels, or anything else that
             `load_images` takes, which is streamed.
         source: The interventions of the run that is to be explained; none by default.
@@ -109,6 +111,7 @@ def find_circuit(
         raise ValueError(f"faithfulness is a share, above 0 and at most 1, not {faithfulness!r}.")
     question = _question(model, images, source, target, source_images, score, size, batch_size)
     experiment = question.on(images, source_images, progress)
+    experiment.require_edges_to_span_the_gap()
     table = _ranked(experiment, method, confirm)
     found: dict[bytes, float] = {}
 
@@ -124,7 +127,7 @@ def find_circuit(
 
 
 def _question(
-    model: HookedViT,
+    model: HookedViT | StrPath,
     images: Any,
     source: Interventions,
     target: Interventions,
@@ -138,6 +141,7 @@ def _question(
             "The source and target runs are the same, so no edge carries anything. Pass "
             "target=vi.AblatePE() or the like, or source_images=."
         )
+    model = loaded(model)
     if isinstance(score, PositionProbe):
         if source_images is not None or (torch.is_tensor(images) and images.is_floating_point()):
             raise ValueError(

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.patching.circuits.wiring import node_of
 
 Edges = Int[np.ndarray, " _"]  # indices among all the edges, strongest first
@@ -33,12 +32,7 @@ def smallest_set(
 
     ranking = table.index.to_numpy()
     too_few, enough = 0, 1
-    while not suffices(ranking[:enough]):
-        if enough == len(ranking):
-            raise NotApplicableError(
-                f"Even all the edges reach a faithfulness of only {faithfulness_of(ranking):.3g}. "
-                "Something carries the difference by another way, such as a module of your own."
-            )
+    while enough < len(ranking) and not suffices(ranking[:enough]):
         too_few, enough = enough, min(4 * enough, len(ranking))
     while enough - too_few > max(1, _PRECISION * enough):
         middle = (too_few + enough) // 2

@@ -11,12 +11,13 @@ from vitpe_interp.errors import require_choice, require_positive
 from vitpe_interp.hooks.intervention import Interventions, flatten
 from vitpe_interp.hooks.names import Indices
 from vitpe_interp.model.call import with_points_of
-from vitpe_interp.patching.runs import Runs
+from vitpe_interp.patching.runs import Runs, loaded
 from vitpe_interp.patching.scores import Score
 from vitpe_interp.patching.sweeps.cells import Plan
 from vitpe_interp.patching.sweeps.result import Sweep
 from vitpe_interp.patching.sweeps.sweeper import Sweeper
 from vitpe_interp.region import Where
+from vitpe_interp.storage import StrPath
 from vitpe_interp.streaming import default_batch_size, progress_bar
 from vitpe_interp.vit import HookedViT
 
@@ -24,7 +25,7 @@ from vitpe_interp.vit import HookedViT
 @torch.inference_mode(False)
 @torch.no_grad()
 def patching_sweep(
-    model: HookedViT,
+    model: HookedViT | StrPath,
     images: Any,
     over: Literal["component", "head", "patch", "region", "unit"] | str = "head",
     *,
@@ -46,7 +47,7 @@ def patching_sweep(
     """Copy one activation at a time from a source run into a target run, and score each result.
 
     Args:
-        model: The model. Its hooks and open scopes apply to both runs.
+        model: The model, or its name. Its hooks and open scopes apply to both runs.
         images: The target's input: a float tensor of normalised pixels, or anything else that
             `load_images` takes, which is streamed.
         over: What is replaced in each layer: each `"component"`, `"head"`, `"patch"`, `"region"`
@@ -90,6 +91,7 @@ def patching_sweep(
             "An exact sweep takes a pass for each unit. Rank them all with method='attribution', "
             "then pass the strongest as units=."
         )
+    model = loaded(model)
     with with_points_of(model, target):
         plan = Plan(model, over, point, layers, heads, regions, units)
         swept = [model.points[name] for name in plan.names.values()]
