@@ -1,0 +1,1 @@
+"""Units of the model: neurons, sparse features, and the tokens that go wrong."""

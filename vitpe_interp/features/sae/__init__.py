@@ -1,0 +1,1 @@
+"""Sparse autoencoders: fitting one, storing it, and splicing it into a model."""
