@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Generator, Iterator
 from functools import partial
+from numbers import Integral
 from typing import Any, Self, final
 
 import numpy as np
@@ -29,6 +30,7 @@ from vitpe_interp.vit import HookedViT
 
 Rows = Float[Tensor, "token width"]
 
+CAPACITY = 65_536
 _SMALLEST_CROP = 0.7  # as a share of each side
 
 
@@ -74,7 +76,7 @@ class TokenBuffer:
         layer: int | None = None,
         *,
         batch_size: int = 1024,
-        capacity: int = 65_536,
+        capacity: int = CAPACITY,
         reuse: int = 1,
         augment: bool = True,
         tokens: Tokens = "patches",
@@ -83,6 +85,8 @@ class TokenBuffer:
         seed: int = 0,
     ) -> None:
         require_positive(batch_size=batch_size, capacity=capacity, reuse=reuse)
+        if not isinstance(seed, Integral) or seed < 0:
+            raise ValueError(f"seed must be a whole number, 0 or more, not {seed!r}.")
         require_choice("tokens", tokens, ("patches", "all"))
         if capacity < batch_size:
             raise ValueError(f"A capacity of {capacity:,} cannot hold a batch of {batch_size:,}.")
@@ -103,6 +107,7 @@ class TokenBuffer:
     def __iter__(self) -> Self:
         return self
 
+    @torch.inference_mode(False)  # nothing could be trained on batches made in that mode
     def __next__(self) -> Rows:
         return next(self._batches)
 
@@ -137,7 +142,7 @@ def shuffled(
     source: Iterator[Rows], n_pooled: int, batch_size: int, reuse: int, seed: int
 ) -> Generator[Rows, None, None]:
     """Batches from a pool of `source`'s rows, which is dealt whole and then partly replaced."""
-    generator, waiting = torch.Generator().manual_seed(seed), next(source)
+    generator, waiting = torch.Generator().manual_seed(int(seed)), next(source)
     pool = waiting.new_empty(n_pooled, waiting.shape[1])
     oldest, n_wanted = 0, n_pooled
     while True:
@@ -146,7 +151,7 @@ def shuffled(
             n_taken = min(n_wanted, len(waiting), n_pooled - oldest)
             pool[oldest : oldest + n_taken], waiting = waiting[:n_taken], waiting[n_taken:]
             oldest, n_wanted = (oldest + n_taken) % n_pooled, n_wanted - n_taken
-        order = torch.randperm(n_pooled, generator=generator).to(pool.device)
+        order = torch.randperm(n_pooled, generator=generator, device="cpu").to(pool.device)
         yield from (pool.index_select(0, rows) for rows in order.split(batch_size))
         n_wanted = -(-n_pooled // reuse)
 

@@ -102,7 +102,8 @@ def evaluate(
             tokens, errors = precise(seen[site.name]), precise(seen[error])
             require_finite(errors, site.name)
             norms = tokens.norm(dim=-1)
-            is_typical = norms <= OUTLIER_RATIO * norms.median(1, keepdim=True).values
+            median = norms.median(1, keepdim=True).values
+            is_typical = (norms <= OUTLIER_RATIO * median) | (median == 0)
             every.add(tokens.flatten(0, 1), errors.flatten(0, 1))
             typical.add(tokens[is_typical], errors[is_typical])
             firings = firings + seen[acts].count_nonzero((0, 1))

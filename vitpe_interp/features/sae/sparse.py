@@ -56,3 +56,7 @@ class ByFeature(NamedTuple):
         return F.embedding_bag(
             self.tokens, rows, self.starts, per_sample_weights=weights, mode="sum"
         )
+
+    def total(self, values: Float[Tensor, "token k"]) -> Float[Tensor, " feature"]:
+        """`codes.sum(0)`, where the codes hold `values`."""
+        return self.collect(values, values.new_ones(len(values), 1))[:, 0]

@@ -1,5 +1,7 @@
 """Putting an autoencoder inside the forward pass, so that its features can be read and edited."""
 
+import copy
+import re
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -61,6 +63,10 @@ class Autoencoder(Intervention):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not isinstance(self.site, str):
+            raise TypeError(f"site is a point's name, such as 'resid_pre', not {self.site!r}.")
+        if self.layer is None and (block := re.match(r"blocks\.(\d+)\.", self.site)):
+            object.__setattr__(self, "layer", int(block[1]))
         require_choice("tokens", self.tokens, ("patches", "all"))
         if not (isinstance(self.name, str) and self.name.isidentifier()):
             raise ValueError(f"name is one word, such as 'mlp_sae', not {self.name!r}.")
@@ -73,7 +79,7 @@ class Autoencoder(Intervention):
             model(x, interventions=sae.without_error())
             ```
         """
-        return self + Ablate(f"{self.name}_error", layers=self._block)
+        return self + Ablate(f"{self.name}_error", layers=self.layer)
 
     def evaluate(
         self,
@@ -121,16 +127,13 @@ class Autoencoder(Intervention):
         site, names = self.site_of(model), list(self.points(model))
         if site.axis("key") is None:  # else the width depends on the grid, which a pass gives
             self._require_width(site.width(model.cfg.layout), site.name)
-        if getattr(model.points.all.get(names[0]), "owner", self) is not self:
+        added = (scope.points.get(names[0]) for scope in model.scopes.active())
+        if any(getattr(point, "owner", self) is not self for point in added):
             raise ValueError(
                 f"Two autoencoders would both add {names[0]}. Give one another name, with "
                 "dataclasses.replace(sae, name='other'), which adds hook_other_acts."
             )
         return [(site.name, partial(self._splice, *names))]
-
-    @property
-    def _block(self) -> int | None:
-        return int(self.site.split(".")[1]) if self.site.startswith("blocks.") else self.layer
 
     def _require_width(self, width: int, what: str) -> None:
         if width != self.d_in:
@@ -140,7 +143,8 @@ class Autoencoder(Intervention):
 
     def _splice(self, acts: str, recons: str, error: str, x: Tensor, hook: Hook) -> None:
         run = hook.run
-        if not any(name in run.hooks for name in (acts, recons, error)):
+        hooked = [run.hooks[name] for name in (acts, recons, error) if name in run.hooks]
+        if not hooked or hooked[0].has_fired:  # in a sum that holds it twice, it acts once
             return
         chosen = token_view(x, hook, run.layout, self.tokens)
         # A copy, since `x` is edited in place below, and the gradient may need it as it is now.
@@ -151,7 +155,7 @@ class Autoencoder(Intervention):
         if acts in run.hooks and run.hooks[acts].acts:
             change = self._change(tokens, codes, edited)
         if recons in run.hooks or error in run.hooks:
-            plain = self.decode(self.encode(tokens))
+            plain = self._reconstruction(tokens, codes)
             residual = tokens - plain
             change = run.fire(recons, plain + change) - plain
             change = change + (run.fire(error, residual) - residual)
@@ -159,10 +163,14 @@ class Autoencoder(Intervention):
         if isinstance(change, Tensor):
             chosen.copy_((tokens + change).view(chosen.shape))
 
+    def _reconstruction(self, tokens: Vectors, codes: Codes) -> Vectors:
+        """What the unedited `codes` of `tokens` decode to."""
+        # One that normalises its input keeps the scale from `encode` for a single `decode`.
+        return self.decode(self.encode(tokens))
+
     def _change(self, tokens: Vectors, codes: Codes, edited: Codes) -> Vectors:
         """What the reconstruction of `tokens` gains when their `codes` become `edited`."""
-        # One that normalises its input keeps the scale from `encode` for a single `decode`.
-        return self.decode(edited) - self.decode(self.encode(tokens))
+        return self.decode(edited) - self._reconstruction(tokens, codes)
 
 
 @final
@@ -199,6 +207,10 @@ class Splice(Autoencoder):
         if not all(callable(getattr(self.autoencoder, f, None)) for f in ("encode", "decode")):
             kind = type(self.autoencoder).__name__
             raise TypeError(f"An autoencoder needs `encode` and `decode`, which {kind} lacks.")
+        if hasattr(getattr(self.autoencoder, "cfg", None), "d_out"):
+            raise ValueError(
+                "A transcoder decodes to another site than it reads, so it has no splice."
+            )
 
     @property
     def d_in(self) -> int:
@@ -210,24 +222,50 @@ class Splice(Autoencoder):
     @cached_property
     def d_sae(self) -> int:
         with torch.no_grad():
-            return self.encode(torch.ones(1, 1, self.d_in)).shape[-1]
+            return self.encode(self._plain_token()).shape[-1]
 
-    @property
+    @cached_property
+    @torch.no_grad()
     def W_dec(self) -> Float[Tensor, "d_sae d_in"]:
-        """The autoencoder's own `W_dec`: the direction that each feature writes."""
-        directions: Tensor = self.autoencoder.W_dec
-        return directions.detach()
+        """What each feature adds to the reconstruction when it is 1, as (d_sae, d_in).
+
+        It comes from `decode`, since some architectures rescale the matrix that they store.
+        """
+        token, rows = self._plain_token(), []
+        for features in torch.arange(self.d_sae).split(256):
+            tokens, written = token.expand(1, len(features), -1), []
+            for value in (1.0, 0.0):
+                codes = torch.zeros_like(self.encode(tokens))  # see `_reconstruction`
+                written.append(self.decode(codes.scatter(2, features[None, :, None], value))[0])
+            rows.append(written[0] - written[1])
+        return torch.cat(rows)
+
+    def _plain_token(self) -> Float[Tensor, "1 1 d_in"]:
+        """One of mean 0 and deviation 1, which an autoencoder that normalises leaves as it is."""
+        ramp = torch.linspace(-1, 1, self.d_in)
+        return (ramp / ramp.std())[None, None]
 
     def encode(self, tokens: Vectors) -> Codes:
         """The codes of (..., d_in) `tokens`, as (..., d_sae), on their device."""
         self._require_width(tokens.shape[-1], "the input")
-        codes: Tensor = self.autoencoder.encode(self._moved(tokens))
+        codes = self._flat().encode(self._moved(tokens))
+        if not isinstance(codes, Tensor):
+            raise TypeError(f"`encode` must return the codes alone, not a {type(codes).__name__}.")
         return codes.to_dense().to(tokens)
 
     def decode(self, codes: Codes) -> Vectors:
         """The tokens that (..., d_sae) `codes` stand for, as (..., d_in), on their device."""
-        tokens: Tensor = self.autoencoder.decode(self._moved(codes))
+        tokens: Tensor = self._flat().decode(self._moved(codes))
+        self._require_width(tokens.shape[-1], "what it decodes to")
         return tokens.to(codes)
+
+    def _flat(self) -> Any:
+        """The autoencoder, for heads laid side by side. One of SAELens may expect them apart."""
+        if not getattr(self.autoencoder, "hook_z_reshaping_mode", False):
+            return self.autoencoder
+        flat = copy.copy(self.autoencoder)
+        flat.turn_off_forward_pass_hook_z_reshaping()
+        return flat
 
     def _moved(self, x: Tensor) -> Tensor:
         is_module = isinstance(self.autoencoder, nn.Module)

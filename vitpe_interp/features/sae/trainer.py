@@ -1,37 +1,145 @@
-"""Training a TopK autoencoder. Only the encoder's forward product is dense."""
+"""Training a TopK autoencoder (Gao et al., 2024). Only the encoder's own product is dense."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional as F
 
+from vitpe_interp.features.sae.buffer import Rows
 from vitpe_interp.features.sae.sparse import ByFeature, combine, top_k
 from vitpe_interp.matmul import linear
+from vitpe_interp.metrics.regional import OUTLIER_RATIO
+from vitpe_interp.streaming import progress_bar
 
-Rows = Float[Tensor, "token width"]
+_WARMUP, _COOLDOWN = 0.02, 0.7  # shares of the steps, over which the learning rate rises and falls
+_ENCODER_RATE, _BIAS_RATE = 0.5, 0.1  # relative to the decoder's learning rate
+_RARE = 0.01  # a feature that fires this much less often than the average one is restarted
+_N_RESTARTS, _LAST_RESTART = 12, 0.6  # the rest of the steps let restarted features settle
+_MIN_STEPS_TO_JUDGE = 20
 
 
-def train(batches: Iterator[Rows], d_sae: int, k: int, steps: int, lr: float) -> dict[str, Tensor]:
-    sample = next(batches)
-    while len(sample) < d_sae:
-        sample = torch.cat([sample, next(batches)])
-    centre = sample.mean(0)
-    W_dec = F.normalize(sample[:d_sae] - centre, dim=1)
-    scale = (sample - centre).norm(dim=1).median()
-    W_enc, b_enc = 0.1 * W_dec, W_dec.new_zeros(d_sae)
-    optimizer = torch.optim.Adam([W_enc, b_enc, W_dec], lr)
-    for _ in range(steps):
-        x = (next(batches) - centre) / scale
-        scores = linear(x, W_enc, b_enc)
-        features = top_k(scores, k)
-        values = scores.gather(1, features).relu()
-        error = combine(features, values, W_dec) - x
-        slopes = (W_dec[features] @ error[..., None])[..., 0] * (values > 0)
-        grouped = ByFeature.of(features, d_sae)
-        W_dec.grad, W_enc.grad = grouped.collect(values, error), grouped.collect(slopes, x)
-        b_enc.grad = grouped.collect(slopes, x.new_ones(len(x), 1))[:, 0]
-        optimizer.step()
-        W_dec /= W_dec.norm(dim=1, keepdim=True)
-    return {"W_enc": W_enc.T, "b_enc": b_enc * scale, "W_dec": W_dec, "b_dec": centre}
+class Trainer:
+    """An autoencoder's weights and their optimiser.
+
+    It works on tokens that are centred, and scaled to a median norm of 1, so that one learning
+    rate suits every site. The gradients are written out, to keep them as sparse as the code.
+
+    Args:
+        sample: At least `d_sae` tokens. The features start as their directions.
+        dtype: Of the encoder's product. All else is in fp32.
+    """
+
+    def __init__(self, sample: Rows, d_sae: int, k: int, dtype: torch.dtype) -> None:
+        self.k, self.dtype = k, dtype
+        self.centre, self.scale = _centre_and_scale(sample)
+        x = self._standardised(sample)
+        self.W_dec = F.normalize(x[:d_sae], dim=1)
+        self.W_enc = self.W_dec.clone()  # a row for each feature, like the decoder
+        self.b_enc, self.b_dec = x.new_zeros(d_sae), x.new_zeros(x.shape[1])
+        # Features that start alike all fire together, and their sum would overshoot.
+        others = F.normalize(x[-1024:], dim=1)
+        guess = combine(*self._encode(others), self.W_dec)
+        self.W_enc *= (guess * others).sum() / guess.square().sum()
+        groups = [
+            {"params": [self.W_dec], "rate": 1.0},
+            {"params": [self.W_enc], "rate": _ENCODER_RATE},
+            {"params": [self.b_enc, self.b_dec], "rate": _BIAS_RATE},
+        ]
+        self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
+        self.firings = x.new_zeros(d_sae)  # since the last restart
+
+    def _standardised(self, tokens: Rows) -> Rows:
+        return (tokens - self.centre).div_(self.scale)
+
+    def _encode(self, x: Rows) -> tuple[Int[Tensor, "token k"], Float[Tensor, "token k"]]:
+        scores = linear(x.to(self.dtype), self.W_enc.to(self.dtype), self.b_enc.to(self.dtype))
+        # Positive floats have the order of their bits, and integers are compared faster.
+        features = top_k(scores.view(torch.int16 if scores.itemsize == 2 else torch.int32), self.k)
+        return features, scores.gather(1, features).float().relu_()
+
+    def set_gradients(self, tokens: Rows) -> Rows:
+        """Differentiate half the squared error of `tokens`, and return their weighted errors."""
+        x = self._standardised(tokens)
+        features, values = self._encode(x)
+        with torch.enable_grad():
+            decoded = combine(features, leaf := values.clone().requires_grad_(), self.W_dec)
+        # An outlier counts as if it had been shrunk to the limit, or a few would drown the rest.
+        excess = (x.norm(dim=1, keepdim=True) / OUTLIER_RATIO).clamp_(min=1)
+        errors = (decoded + self.b_dec).sub_(x).div_(excess.square())
+        slopes = torch.autograd.grad(decoded, leaf, errors)[0] * values.sign()
+        code = ByFeature.of(features, len(self.W_dec))
+        self.W_dec.grad, self.b_dec.grad = code.collect(values, errors), errors.sum(0)
+        self.W_enc.grad, self.b_enc.grad = code.collect(slopes, x), code.total(slopes)
+        self.firings += code.total(values.sign())
+        return errors
+
+    def update(self, lr: float) -> None:
+        """Take one step along the gradients, and give each direction a norm of 1 again."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr * group["rate"]
+        self.optimizer.step()
+        F.normalize(self.W_dec, dim=1, out=self.W_dec)
+
+    def restart_rare_features(self, errors: Rows) -> None:
+        """Point the features that have hardly fired at what the others explain worst."""
+        is_rare = self.firings < _RARE * self.firings.mean()
+        rare = is_rare.nonzero()[: len(errors), 0]
+        worst = errors.norm(dim=1).topk(len(rare)).indices
+        self.W_dec[rare] = F.normalize(-errors[worst], dim=1)
+        self.W_enc[rare] = self.W_dec[rare] * self.W_enc[~is_rare].norm(dim=1).median()
+        self.b_enc[rare] = self.b_enc[~is_rare].median()
+        self.firings.zero_()
+
+    def weights(self) -> dict[str, Tensor]:
+        """As `SAE` holds them: for raw tokens, and with `b_dec` subtracted before the encoder."""
+        return {
+            "W_enc": self.W_enc.detach().T,
+            "b_enc": self.scale * (self.b_enc + self.W_enc @ self.b_dec),
+            "W_dec": self.W_dec.detach(),
+            "b_dec": self.centre + self.scale * self.b_dec,
+        }
+
+
+def _centre_and_scale(sample: Rows) -> tuple[Float[Tensor, " width"], Float[Tensor, ""]]:
+    """The mean of the tokens that are no outliers, and the median distance from it."""
+    distances = (sample - sample.median(0).values).norm(dim=1)
+    if not distances.any():
+        raise ValueError("Every token at this site is the same, so there is nothing to fit.")
+    centre = sample[distances <= OUTLIER_RATIO * distances[distances > 0].median()].mean(0)
+    return centre, (sample - centre).norm(dim=1)[distances > 0].median()
+
+
+def _product_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def default_lr(width: int, steps: int) -> float:
+    """A step moves a unit vector's entries by a like share at any width; long runs need less."""
+    return float(0.2 / (width * max(1, steps / 1000)) ** 0.5)
+
+
+@torch.no_grad()
+def train(
+    batches: Iterator[Rows], d_sae: int, k: int, steps: int, lr: float, progress: bool
+) -> dict[str, Tensor]:
+    """The weights of an autoencoder after `steps` of `batches`. A few more batches start it."""
+    with progress_bar(steps, "Fitting", progress, unit="step") as bar:
+        first = next(batches)
+        sample = torch.cat([first, *islice(batches, (d_sae + 1024) // len(first))])
+        trainer = Trainer(sample, d_sae, k, _product_dtype(sample.device))
+        period = max(_MIN_STEPS_TO_JUDGE, int(_LAST_RESTART * steps / _N_RESTARTS))
+        for step in range(1, steps + 1):
+            errors = trainer.set_gradients(next(batches))
+            rising, falling = step / (_WARMUP * steps), (steps + 1 - step) / (_COOLDOWN * steps)
+            trainer.update(lr * min(rising, 1, falling))
+            if step % period == 0 and step <= _LAST_RESTART * steps:
+                trainer.restart_rare_features(errors)
+            bar.update()
+    return trainer.weights()
