@@ -1,0 +1,1 @@
+"""Finding the neurons and features that encode position."""
