@@ -29,8 +29,8 @@ def read_passes(
     images: Images,
     *,
     size: Size | None,
-    batch_size: int | None,
-    progress: bool,
+    batch_size: int | None = None,
+    progress: bool = True,
     order: np.ndarray | None = None,
 ) -> None:
     """Run each pass on each batch of `images[order]`, and show its points to its reader.

@@ -19,8 +19,8 @@ def matched_rows(table: pd.DataFrame, chosen: pd.DataFrame, seed: int) -> pd.Dat
         pool = others[others["layer"].fillna(-1) == layer]
         if len(pool) < len(own):
             raise ValueError(
-                f"A control for {len(own)} units of one layer needs as many others there that carry "
-                f"little position, and there are {len(pool)}. Choose fewer units."
+                f"A control for {len(own)} units of one layer needs as many others there "
+                f"that carry little position, and there are {len(pool)}. Choose fewer units."
             )
         # Ablation removes a vector, so units are compared by that vector's typical length.
         lengths, free = np.sqrt(pool["total_written"].to_numpy()), np.ones(len(pool), dtype=bool)

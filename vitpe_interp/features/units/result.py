@@ -143,13 +143,14 @@ class Units:
         maps = {condition: self.maps(rows, condition) for condition in ("permuted", "intact")}
         return unit_maps(rows, maps, self._source.noun, ax)
 
-    def show(self, chosen: Chosen | None = None) -> "View":
+    def show(self, chosen: Chosen | None = None, *, progress: bool = True) -> "View":
         """A browser of units: sort and filter them, and see each on the photos where it fires most.
 
         It runs the model again on those photos, so the model must be as `find_units` saw it.
 
         Args:
             chosen: Which units, at most 500. By default the first 200 of `table`.
+            progress: Show a bar on long work.
 
         Returns:
             A view that a notebook shows, and that `.save(path)` writes as one offline page.
@@ -159,7 +160,9 @@ class Units:
         rows = self._rows(self.table.head(200) if chosen is None else chosen)
         places = self._places(rows)
         maps = {condition: values[places] for condition, values in self._maps.items()}
-        return browse(self._source, rows, maps, self._photos[places], self._peaks[places])
+        names = [name for name, _ in self._named(rows)]
+        photos, peaks = self._photos[places], self._peaks[places]
+        return browse(self._source, rows, names, maps, photos, peaks, progress)
 
     def _points(self, names: Iterable[str]) -> list[str]:
         """`names` in firing order."""
@@ -171,7 +174,9 @@ class Units:
 
     def _unit_numbers(self, name: str, edit: Any) -> list[int]:
         if name not in self._source.points:
-            raise ValueError(f"{edit!r} acts at {name}, and these units are at {self._where}.")
+            raise ValueError(
+                f"{edit!r} acts at {name}, and these units are at {self._source.site}."
+            )
         return indices("unit", edit.units, self._source.points[name].n_units)
 
     def _places(self, chosen: Chosen) -> np.ndarray:
@@ -199,11 +204,6 @@ class Units:
 
     def _rows(self, chosen: Chosen) -> pd.DataFrame:
         return self._in_place.iloc[self._places(chosen)]
-
-    @property
-    def _where(self) -> str:
-        first, *others = self._source.points
-        return f"{first} and {len(others)} more" if others else first
 
     def _repr_html_(self) -> str:
         from vitpe_interp.viz.page import render_table

@@ -81,6 +81,12 @@ class Source:
             return "feature"
         return "neuron" if next(iter(self.points.values())).axes[-1] == "d_mlp" else "channel"
 
+    @property
+    def site(self) -> str:
+        """The points' name, such as `blocks.2.mlp.hook_post`, with `*` for several layers."""
+        first, *others = self.points
+        return f"blocks.*.{first.split('.', 2)[2]}" if others else first
+
     def name_at(self, layer: int | None) -> str:
         return next(name for name, point in self.points.items() if point.block == layer)
 

@@ -1,1 +1,1 @@
-"""The interactive view of attention over a picture."""
+"""Interactive views that need no server: attention over a picture, and a browser of units."""

@@ -1,4 +1,4 @@
-"""Attention weights as short text. `unpack` in viewer.js is the inverse.
+"""Attention weights as short text. `unpack` in attention.js is the inverse.
 
 A row keeps its largest weight as a float32, and each weight as a level on a logarithmic scale
 below that. Half a step is 2.93%. The lowest level is 2^-15 of the largest, and level 0 is zero.

@@ -1,13 +1,14 @@
-"""The picture under the attention: what the model saw, patch by patch."""
+"""The picture under a view: what the model saw, patch by patch."""
 
 from typing import Any
 
 import einops
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from PIL import Image
 from torch import Tensor
 
+from vitpe_interp.config import HookedViTConfig
 from vitpe_interp.data.load import load_images
 from vitpe_interp.data.preprocess import denormalize, preprocess
 from vitpe_interp.viz.viewer.patterns import Patterns
@@ -26,6 +27,14 @@ def seen_picture(patterns: Patterns, images: Any) -> Image.Image:
             f"The picture is {x.shape[1]}×{x.shape[2]} pixels, but the model saw {expected[1]}×"
             f"{expected[2]}. Pass the pixels that it ran on, or {_CACHE_THE_INPUT}."
         )
+    return rearranged(x, cfg, patterns.origins)
+
+
+def rearranged(
+    x: Float[Tensor, "3 height width"], cfg: HookedViTConfig, origins: Int[Tensor, " patch"]
+) -> Image.Image:
+    """The normalised pixels `x` as a picture, whose slot i holds the patch `origins[i]`."""
+    rows, columns = cfg.grid_of(*x.shape[1:])
     pixels = (
         (255 * denormalize(x.detach().cpu(), cfg.transform).clamp(0, 1)).round().to(torch.uint8)
     )
@@ -33,7 +42,7 @@ def seen_picture(patterns: Patterns, images: Any) -> Image.Image:
         pixels, "c (row h) (col w) -> (row col) h w c", row=rows, col=columns
     )
     seen = einops.rearrange(
-        patches[patterns.origins], "(row col) h w c -> (row h) (col w) c", row=rows
+        patches[origins.cpu()], "(row col) h w c -> (row h) (col w) c", row=rows
     )
     return Image.fromarray(seen.numpy())
 

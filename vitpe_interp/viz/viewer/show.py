@@ -1,12 +1,8 @@
 """`show_attention`: from caches to one self-contained element."""
 
 import base64
-import hashlib
 import io
-import json
 from collections.abc import Mapping
-from html import escape
-from importlib.resources import files
 from typing import Any, Literal
 
 import torch
@@ -16,12 +12,11 @@ from vitpe_interp.cache.logits import ActivationCache
 from vitpe_interp.errors import require_choice
 from vitpe_interp.hooks.names import Indices, indices
 from vitpe_interp.viz.arrays import one_index
+from vitpe_interp.viz.viewer.element import MAX_MEGABYTES, colours, element
 from vitpe_interp.viz.viewer.packing import BYTES_PER_WEIGHT, STEPS_PER_OCTAVE, TOP_LEVEL, pack
 from vitpe_interp.viz.viewer.patterns import Patterns
 from vitpe_interp.viz.viewer.picture import COLOUR_MAP, seen_picture
 from vitpe_interp.viz.viewer.view import AttentionView
-
-_MAX_MEGABYTES = 25
 
 
 def show_attention(
@@ -87,14 +82,14 @@ def show_attention(
         "rolled": rolled,
         "start": {"layer": layer, "head": head, "token": first.token(token)},
         "levels": {"top": TOP_LEVEL, "perOctave": STEPS_PER_OCTAVE},
-        "colours": _colours(),
+        "colours": colours(COLOUR_MAP),
         "conditions": [
             {"name": name, **_condition(patterns, images, kept_layers, kept_heads, rolled)}
             for name, patterns in conditions.items()
         ],
     }
     title = f"image {first.image}, {len(kept_layers)} layer(s) of {len(kept_heads)} head(s)"
-    return AttentionView(_element(data), f"Attention on {title}")
+    return AttentionView(element("attention", data), f"Attention on {title}")
 
 
 def _conditions(cache: Any, image: int) -> dict[str, Patterns]:
@@ -130,9 +125,9 @@ def _require_small(
 ) -> None:
     per_map = sum(each.n_tokens**2 for each in conditions.values()) * BYTES_PER_WEIGHT / 1e6
     megabytes = (n_layers * n_heads + n_rollouts) * per_map
-    if megabytes <= _MAX_MEGABYTES:
+    if megabytes <= MAX_MEGABYTES:
         return
-    room = int(_MAX_MEGABYTES / per_map)
+    room = int(MAX_MEGABYTES / per_map)
     if room > n_heads:
         advice = f"Choose at most {room // (n_heads + 1)} with layers=, or fewer heads with heads=."
     elif room > 1:
@@ -141,7 +136,7 @@ def _require_small(
         advice = "Even one head is too large on this grid: run the model on smaller images."
     raise ValueError(
         f"A view of {n_layers} layer(s) of {n_heads} head(s) would take about {megabytes:,.0f} MB, "
-        f"and the limit is {_MAX_MEGABYTES} MB. {advice}"
+        f"and the limit is {MAX_MEGABYTES} MB. {advice}"
     )
 
 
@@ -161,27 +156,3 @@ def _condition(
         "picture": base64.b64encode(picture.getvalue()).decode(),
         "weights": weights,
     }
-
-
-def _colours() -> list[list[int]]:
-    from matplotlib import colormaps
-
-    return [list(map(int, rgba)) for rgba in colormaps[COLOUR_MAP](range(256), bytes=True)]
-
-
-def _element(data: dict[str, Any]) -> str:
-    """A custom element has no id to clash, and its shadow root keeps the page's styles out."""
-    script, style, markup = (
-        (files(__package__) / f"viewer.{kind}").read_text("utf-8") for kind in ("js", "css", "html")
-    )
-    # A page can define a tag once only, and a notebook may hold views from two releases.
-    tag = f"vitpe-attention-{hashlib.sha256(script.encode()).hexdigest()[:8]}"
-    view = json.dumps({**data, "markup": f"<style>{style}</style>{markup}"}, separators=(",", ":"))
-    return (
-        f'<{tag} class="vitpe-attention" data-lm-suppress-shortcuts="true" '
-        f'data-view="{escape(view)}">'
-        f"This view of attention needs JavaScript. In Jupyter, trust the notebook.</{tag}>\n"
-        f"<script>(() => {{\n{script}\n"
-        f'if (!customElements.get("{tag}")) customElements.define("{tag}", Viewer);\n'
-        "})();</script>"
-    )

@@ -21,24 +21,28 @@ _PAGE = """<!doctype html>
 """
 
 
-@final
 @dataclass(frozen=True, repr=False)
-class AttentionView:
+class View:
     """An interactive view that needs no server and no network. A notebook shows it.
 
     Attributes:
         html: A fragment with all its data, script and styles, to put in a page of your own.
         title: What it shows, in plain text.
+
+    Example:
+        ```python
+        vi.find_units(model, images).show().save("units.html")
+        ```
     """
 
     html: str
     title: str
 
     def save(self, path: StrPath) -> None:
-        """Write the view as one HTML file."""
+        """Write the view as one HTML file, at `path`."""
         file = Path(path)
         if not file.name or file.expanduser().is_dir():
-            raise ValueError(f"{file} is a folder. Name a file, such as {file / 'attention.html'}.")
+            raise ValueError(f"{file} is a folder. Name a file, such as {file / 'view.html'}.")
         write_files(
             file.parent, {file.name: _PAGE.format(title=escape(self.title), html=self.html)}
         )
@@ -47,4 +51,9 @@ class AttentionView:
         return self.html
 
     def __repr__(self) -> str:
-        return f"<AttentionView: {self.title}, {len(self.html) / 1e6:.2f} MB>"
+        return f"<{type(self).__name__}: {self.title}, {len(self.html) / 1e6:.2f} MB>"
+
+
+@final
+class AttentionView(View):
+    """The `View` that `show_attention`, `attention_heads` and `attention_pattern` return."""

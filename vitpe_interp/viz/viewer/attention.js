@@ -1,20 +1,8 @@
-// The element that show.py emits. Text from users is only ever set as textContent.
-"use strict";
+// The view that show.py emits. It builds on shared.js.
 
 const LOG_RANGE = 1000;
-const ARROWS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 
-const clamp = (x, low, high) => Math.min(Math.max(x, low), high);
-const largest = (values) => values.reduce((a, b) => Math.max(a, b), 0);
 const format = (x) => (x === 0 ? "0" : x < 1e-3 ? x.toExponential(1) : x.toPrecision(2));
-const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
-
-function blobOf(base64) {
-  const text = atob(base64);
-  const bytes = new Uint8Array(text.length);
-  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
-  return new Blob([bytes]);
-}
 
 // The inverse of packing.py: a function from (map, query, key) to the weight.
 async function unpack(base64, nTokens, { top, perOctave }) {
@@ -54,11 +42,10 @@ class Panel {
       this.find(".prefix").append(button);
     });
     const stage = this.find(".stage");
-    this.follow(stage, ({ clientX, clientY }) => {
-      const { left, top, width, height } = stage.getBoundingClientRect();
-      return this.tokenAt((clientY - top) / height, (clientX - left) / width);
+    this.follow(stage, (event) => {
+      const [row, column] = cellUnder(event, stage, this.grid);
+      return this.prefix.length + row * this.columns + column;
     });
-    stage.addEventListener("keydown", (event) => event.key in ARROWS && this.step(event));
   }
 
   find(selector) {
@@ -119,13 +106,6 @@ class Panel {
     return `patch ${place(token)}` + (moved ? ` [content of ${place(this.origin(token))}]` : "");
   }
 
-  async showPicture() {
-    const image = await createImageBitmap(blobOf(this.picture));
-    const canvas = Object.assign(this.find(".picture"), { width: image.width, height: image.height });
-    canvas.getContext("2d").drawImage(image, 0, 0);
-    if (image.width >= 128) canvas.style.imageRendering = "auto";
-  }
-
   load(layer) {
     return (this.unpacked[layer] ??= unpack(this.weights[layer], this.nTokens, this.viewer.data.levels));
   }
@@ -167,17 +147,9 @@ class Panel {
       button.lastChild.textContent = chosen < 0 ? "" : format(line[token]);
       button.setAttribute("aria-pressed", token === chosen);
     });
-    this.mark(".chosen", chosen);
-    this.mark(".probe", pointed);
+    placeMark(this.find(".chosen"), this.cell(chosen), this.grid);
+    placeMark(this.find(".probe"), this.cell(pointed), this.grid);
     this.report(line, chosen, pointed === chosen && !viewer.state.pinned ? -1 : pointed);
-  }
-
-  mark(selector, token) {
-    const cell = this.cell(token);
-    const mark = Object.assign(this.find(selector), { hidden: !cell });
-    if (!cell) return;
-    const [height, width] = [100 / this.rows, 100 / this.columns];
-    mark.style.cssText = `top:${cell[0] * height}%;left:${cell[1] * width}%;height:${height}%;width:${width}%`;
   }
 
   report(line, chosen, pointed) {
@@ -195,11 +167,9 @@ class Panel {
   }
 }
 
-class Viewer extends HTMLElement {
-  connectedCallback() {
-    if (this.shadowRoot) return; // notebooks detach outputs and attach them again
-    const data = (this.data = JSON.parse(this.dataset.view));
-    this.attachShadow({ mode: "open" }).innerHTML = data.markup;
+class Viewer extends View {
+  start() {
+    const { data } = this;
     this.maps = [...data.heads, "mean", "rollout"];
     this.panels = data.conditions.map((condition) => new Panel(this, condition));
     this.find(".panels").append(...this.panels.map((panel) => panel.root));
@@ -210,46 +180,27 @@ class Viewer extends HTMLElement {
     this.find(".link").hidden = !permuted || this.panels.length < 2;
     const scale = new ImageData(new Uint8ClampedArray(data.colours.flat()), data.colours.length);
     this.find(".legend canvas").getContext("2d").putImageData(scale, 0, 0);
-    this.listen();
 
     const { layer, head, token } = data.start;
     this.state = { layer, head, direction: "from", scale: "linear", link: "position" };
-    this.pictures = Promise.all(this.panels.map((panel) => panel.showPicture()));
+    const pictures = this.panels.map((panel) => drawPicture(panel.find(".picture"), panel.picture));
+    this.pictures = Promise.all(pictures);
     this.choose({ panel: this.panels[0], token }, false);
   }
 
-  find(selector) {
-    return this.shadowRoot.querySelector(selector);
-  }
-
-  // Each button of a data-choose group sets the state of that name to its value.
-  *choices() {
-    for (const button of this.shadowRoot.querySelectorAll("[data-choose] button")) {
-      const value = isNaN(button.value) ? button.value : Number(button.value);
-      yield [button, button.parentNode.dataset.choose, value];
+  press(event) {
+    const { layer, head, chosen } = this.state;
+    if (event.key in ARROWS) {
+      return (this.panels.find((panel) => panel.root.contains(event.target)) ?? chosen.panel).step(event);
     }
-  }
-
-  listen() {
-    for (const [button, name, value] of this.choices()) {
-      button.onclick = () => this.update({ [name]: value });
-    }
-    const slider = this.find("input");
-    slider.oninput = () => this.find(".viewer").style.setProperty("--overlay", slider.value);
-    slider.oninput();
-    this.onkeydown = (event) => {
-      if (event.ctrlKey || event.metaKey || event.altKey) return;
-      const { layer, head } = this.state;
-      const next = (all, now) => all.at((all.indexOf(now) + (event.shiftKey ? -1 : 1)) % all.length);
-      const maps = this.data.rolled.includes(layer) ? this.maps : this.maps.slice(0, -1);
-      const change = {
-        l: { layer: next(this.data.layers, layer) },
-        h: { head: next(maps, head) },
-        escape: { pinned: false },
-      }[event.key.toLowerCase()];
-      if (change) this.update(change);
-      if (change || event.key in ARROWS) event.stopPropagation();
-    };
+    const next = (all, now) => all.at((all.indexOf(now) + (event.shiftKey ? -1 : 1)) % all.length);
+    const maps = this.data.rolled.includes(layer) ? this.maps : this.maps.slice(0, -1);
+    const change = {
+      l: { layer: next(this.data.layers, layer) },
+      h: { head: next(maps, head) },
+      escape: { pinned: false },
+    }[event.key.toLowerCase()];
+    if (change) this.update(change);
   }
 
   point(spot) {
@@ -293,20 +244,15 @@ class Viewer extends HTMLElement {
       const log = state.scale === "log";
       tick.textContent = format(log ? top * LOG_RANGE ** (i / 2 - 1) : (top * i) / 2);
     });
-    for (const [button, name, value] of this.choices()) {
-      button.setAttribute("aria-pressed", state[name] === value);
-    }
+    this.showChoices();
     this.find(".viewer").classList.toggle("pinned", state.pinned);
   }
 
   paint(canvas, values, width, top) {
-    const { colours } = this.data;
-    const image = new ImageData(width, values.length / width);
-    values.forEach((value, i) => {
+    const heights = Array.from(values, (value) => {
       const share = value && value / top;
-      const height = this.state.scale === "log" ? 1 + Math.log(share) / Math.log(LOG_RANGE) : share;
-      image.data.set(colours[Math.round(clamp(height, 0, 1) * (colours.length - 1))], 4 * i);
+      return this.state.scale === "log" ? 1 + Math.log(share) / Math.log(LOG_RANGE) : share;
     });
-    Object.assign(canvas, { width, height: image.height }).getContext("2d").putImageData(image, 0, 0);
+    paint(canvas, heights, width, this.data.colours);
   }
 }
