@@ -10,7 +10,8 @@ from vitpe_interp.analysis.passes import Outcome, Pass, Show
 from vitpe_interp.config import Size
 from vitpe_interp.data.images import Images
 from vitpe_interp.hooks.run import BatchRows
-from vitpe_interp.metrics.activation import Activation
+from vitpe_interp.interventions.tokens import PermuteTokens
+from vitpe_interp.metrics.activation import Activation, BatchInfo
 from vitpe_interp.model.call import CallOptions
 from vitpe_interp.streaming import default_batch_size, pixel_batches, progress_bar
 from vitpe_interp.vit import HookedViT
@@ -22,6 +23,11 @@ def require_model(model: object) -> None:
             f"Expected a HookedViT, not a {type(model).__name__}. See HookedViT.from_pretrained "
             "and HookedViT.from_model."
         )
+
+
+def own_shuffle(seed: int) -> PermuteTokens:
+    """A shuffle unlike the user's of that seed, since one applied twice is not a uniform one."""
+    return PermuteTokens(PermuteTokens(seed).seed ^ 2**40)
 
 
 def read_passes(
@@ -46,10 +52,15 @@ def read_passes(
     with progress_bar(len(images if order is None else order), "Reading", progress) as bar:
         for x, batch in pixel_batches(model, images, batch_size, order, size):
             info, outcomes = batch_info(images, batch, "test", x.device), dict[Pass, Outcome]()
-            options: CallOptions = {"image_ids": info.ids, "rows": BatchRows(info.ids, len(images))}
+            options = call_options(images, info)
             for each, reader in readers.items():
                 outcomes[each] = each.run(x, info, options, [_in_full_precision(reader)], outcomes)
             bar.update(len(x))
+
+
+def call_options(images: Images, batch: BatchInfo) -> CallOptions:
+    """What tells interventions which of `images` a batch holds."""
+    return {"image_ids": batch.ids, "rows": BatchRows(batch.ids, len(images))}
 
 
 def _batch_size(of: Pass, size: Size | None) -> int:

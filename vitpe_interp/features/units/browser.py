@@ -1,6 +1,7 @@
 """Running the model again on the photos where some units are strongest, to show them there."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -43,7 +44,7 @@ def browse(
         for row, photo in enumerate(activation.batch.ids.tolist()):
             if pixels:
                 picture = rearranged(pixels[row], source.model.cfg, origins[row])
-                page.add_picture(photo, source.images.names[photo], picture)
+                page.add_picture(photo, _short(source.images.names[photo]), picture)
             units, ranks = np.nonzero((photos == photo) & (points == activation.hook.name)[:, None])
             values = np.asarray(activation.patches[row, :, numbers[units].tolist()].cpu()).T
             found[units, ranks] = np.abs(values).max(1)
@@ -70,3 +71,8 @@ def browse(
         f"{len(source.images):,} images from {source.images.description}"
     )
     return page.view(source.noun, KINDS, caption)
+
+
+def _short(name: str) -> str:
+    """A file goes by its own name and its folder's, since a saved page is passed around."""
+    return "/".join(Path(name).parts[-2:]) if Path(name).is_absolute() else name

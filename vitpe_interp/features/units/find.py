@@ -9,7 +9,7 @@ import torch
 from vitpe_interp.config import Size
 from vitpe_interp.data.load import load_images
 from vitpe_interp.errors import NotApplicableError
-from vitpe_interp.features.passes import read_passes, require_model
+from vitpe_interp.features.passes import own_shuffle, read_passes, require_model
 from vitpe_interp.features.units.evidence import fewest_images, q_values
 from vitpe_interp.features.units.kinds import classify
 from vitpe_interp.features.units.result import Units
@@ -17,12 +17,8 @@ from vitpe_interp.features.units.source import Source
 from vitpe_interp.features.units.sums import IntactSums, PermutedSums
 from vitpe_interp.hooks.intervention import Intervention, Interventions
 from vitpe_interp.hooks.names import Indices
-from vitpe_interp.interventions.tokens import PermuteTokens
 from vitpe_interp.metrics.activation import Activation
 from vitpe_interp.vit import HookedViT
-
-# The test's shuffle must differ from any of the user's: one applied twice is not a uniform one.
-_OWN_SEEDS = 2**40
 
 
 @torch.no_grad()
@@ -75,7 +71,7 @@ def find_units(
         raise ValueError(f"false_discovery_rate lies between 0 and 1, not {false_discovery_rate}.")
     source = Source.of(model, load_images(images), site, layers, interventions, size)
     _require_enough_images(source, false_discovery_rate)
-    shuffle = PermuteTokens(PermuteTokens(seed).seed ^ _OWN_SEEDS)
+    shuffle = own_shuffle(seed)
     groups = source.images.groups
     groups = np.arange(len(source.images)) if groups is None else groups
     intact: dict[str, IntactSums] = {}
