@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -65,6 +66,23 @@ def test_artifacts_that_keep_to_their_content(interventions):
     assert peak.chance == pytest.approx(1 / 80, rel=0.3)
     assert ablated(artifacts) == {(1, 7)}
     assert "cosine" in repr(artifacts)
+
+
+@pytest.mark.parametrize(
+    ("per_permuted_image", "same_slot", "same_content", "verdict"),
+    [
+        (2, 0.06, 0.3, "content"),
+        (2, 0.9, 0.7, "both"),
+        (2, 0.1, 0.1, "neither"),
+        (0.1, 1, 0, None),  # the shuffle removes nearly all
+    ],
+)
+def test_what_they_are_said_to_follow(per_permuted_image, same_slot, same_content, verdict):
+    shares = {"same_slot": same_slot, "same_content": same_content, "chance": 0.05}
+    table = pd.DataFrame(
+        [{"layer": 0, "per_image": 2, "per_permuted_image": per_permuted_image} | shares]
+    )
+    assert vi.Artifacts(table, np.ones((1, 2, 2)), 3, 500, 0, 0, pd.DataFrame()).follows == verdict
 
 
 def test_every_neuron_that_can_write_them_alone_is_ablated():

@@ -12,12 +12,14 @@ from vitpe_interp.analysis.result import Result
 from vitpe_interp.features.artifacts.search import MAX_NEURONS
 from vitpe_interp.features.artifacts.survey import AFFECTED
 from vitpe_interp.hooks.intervention import Intervention
+from vitpe_interp.metrics.intervals import wilson
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FOLLOWS = 0.15  # a share of the artifacts, above chance
+_FOLLOWS = 0.15  # a share of the artifacts above chance, at the low end of its interval
 _FEWEST_TO_JUDGE = 10  # artifacts in all the permuted images
+_SURVIVING = 0.25  # below this share of the intact ones, those that are left are not typical
 
 
 @final
@@ -76,9 +78,16 @@ class Artifacts:
     @property
     def follows(self) -> Literal["slot", "content", "both", "neither"] | None:
         """What artifacts keep to when patches are shuffled. None if too few are left to tell."""
-        if not self.found or self._peak["per_permuted_image"] * self.n_images < _FEWEST_TO_JUDGE:
+        if not self.found:
             return None
-        slot, content = self._peak[["same_slot", "same_content"]] - self._peak["chance"]
+        peak = self._peak
+        n_shuffled = peak["per_permuted_image"] * self.n_images
+        if n_shuffled < max(_FEWEST_TO_JUDGE, _SURVIVING * peak["per_image"] * self.n_images):
+            return None
+        slot, content = (
+            wilson(peak[same] * n_shuffled, n_shuffled).low - peak["chance"]
+            for same in ("same_slot", "same_content")
+        )
         least = max(_FOLLOWS, slot / 2, content / 2)
         if slot >= least:
             return "both" if content >= least else "slot"
@@ -117,13 +126,16 @@ class Artifacts:
             f"Artifacts, patch tokens with over {self.ratio:g} times their image's median norm, "
             f"appear in the output of layer {self.first_layer}. They are strongest in layer "
             f"{self.layer}, where {peak['images_with_any']:.0%} of the {self.n_images:,} images "
-            f"have some, and an image has {peak['per_image']:.1f} on average."
+            f"have some, and an image has {peak['per_image']:.2f} on average."
         )
 
     def _shuffled(self) -> str:
         peak = self._peak
         if self.follows is None:
-            return "Too few remain under shuffled patches to say what they follow."
+            return (
+                f"With patches shuffled an image has {peak['per_permuted_image']:.2f}, which leaves "
+                "too few to say whether they follow the slot or the content."
+            )
         what = {
             "slot": "the slot",
             "content": "the content",
@@ -140,6 +152,7 @@ class Artifacts:
         if self.cost is None:
             return f"The search found no {MAX_NEURONS} neurons or fewer that remove them."
         table, neurons = self.cost.table, self.units[self.units["ablated"]]
+        table = table[(table["layer"] >= self.first_layer).fillna(True)]
         value = table.groupby(["condition", "metric"])["value"].max()  # in the worst layer
         layers = ", ".join(map(str, sorted(set(neurons["layer"]))))
         what = f"{len(neurons)} neurons in layer{'s' * (',' in layers)} {layers}"
@@ -148,7 +161,7 @@ class Artifacts:
         text = (
             f"On {self.cost.about['n_images']:,} held-out images, zeroing {what} takes the "
             f"artifacts per image from {value['intact', 'artifacts']:.2f} to "
-            f"{value['ablated', 'artifacts']:.2f}, in the layer with most."
+            f"{value['ablated', 'artifacts']:.2f} or fewer, from layer {self.first_layer} on."
         )
         if ("intact", "accuracy") in value:
             before, after = value["intact", "accuracy"], value["ablated", "accuracy"]

@@ -62,7 +62,7 @@ class Search:
             self.batches.append((x, info, options, outcomes))
 
     def smallest(self) -> list[Neuron] | None:
-        """Neurons that remove the artifacts and of which none can be spared, if it finds any."""
+        """Enough neurons to remove the artifacts, less each that can then be spared; or None."""
         neurons = self._sufficient()
         if neurons is None:
             return None
