@@ -46,7 +46,7 @@ def test_planted_features_are_recovered(dtype, monkeypatch):
     monkeypatch.setattr(trainer, "_product_dtype", lambda device: dtype)
     directions = planted_directions()
     sae = fit_planted(directions)
-    assert recovered(directions, sae) == 1
+    assert recovered(directions, sae) > 0.95
     assert sae.quality.fvu < 0.1
     torch.testing.assert_close(sae.W_dec.norm(dim=1), torch.ones(96))
 

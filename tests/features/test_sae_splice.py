@@ -109,6 +109,11 @@ def test_two_autoencoders_in_one_layer_need_two_names():
     assert_close(cache["sae_acts", 1], codes_of(cache["resid_pre", 1][:, 3:]))
 
 
+def test_dropping_one_error_term_leaves_the_others():
+    swap = random_sae("embed", None).without_error()
+    assert_close(MODEL(X, interventions=swap + SAE), MODEL(X, interventions=swap))
+
+
 def test_any_object_with_encode_and_decode():
     signs = SimpleNamespace(
         encode=lambda x: torch.cat([x, -x], -1).relu(), decode=lambda z: z[..., :32] - z[..., 32:]

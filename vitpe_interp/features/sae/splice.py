@@ -4,7 +4,7 @@ import copy
 import re
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
 from typing import Any, final
 
@@ -19,7 +19,6 @@ from vitpe_interp.features.sae.site import Tokens, site_point, token_view
 from vitpe_interp.hooks.intervention import Edits, Intervention, Interventions
 from vitpe_interp.hooks.names import READOUT
 from vitpe_interp.hooks.point import Hook, HookPoint
-from vitpe_interp.interventions.activations import Ablate
 from vitpe_interp.precision import widened
 from vitpe_interp.vit import HookedViT
 
@@ -79,7 +78,7 @@ class Autoencoder(Intervention):
             model(x, interventions=sae.without_error())
             ```
         """
-        return self + Ablate(f"{self.name}_error", layers=self.layer)
+        return self + ZeroError(self)
 
     def evaluate(
         self,
@@ -96,6 +95,9 @@ class Autoencoder(Intervention):
             images: Anything that `load_images` takes. Use images that it was not fitted on.
             interventions: A condition under which to read the tokens.
             size: As in `measure`.
+
+        Returns:
+            A `Quality`, with `fvu`, `fvu_no_outliers`, `dead`, `active` and `top1_agreement`.
 
         Example:
             ```python
@@ -171,6 +173,18 @@ class Autoencoder(Intervention):
     def _change(self, tokens: Vectors, codes: Codes, edited: Codes) -> Vectors:
         """What the reconstruction of `tokens` gains when their `codes` become `edited`."""
         return self.decode(edited) - self._reconstruction(tokens, codes)
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class ZeroError(Intervention):
+    """Zeroes the error term of one autoencoder, where the name `sae_error` could mean several."""
+
+    autoencoder: Autoencoder = field(repr=False)
+
+    def resolve(self, model: HookedViT) -> Edits:
+        _, _, error = self.autoencoder.points(model)
+        return [(error, lambda residual, hook: torch.zeros_like(residual))]
 
 
 @final
