@@ -19,7 +19,7 @@ from vitpe_interp.features.sae.trainer import default_lr, train
 
 WIDTH, D_SAE, K = 768, 3840, 64
 BATCH_SIZE, STEPS = 2048, 100
-SAELENS_LR = 1e-3
+SAELENS_LR = 6e-3  # of 1e-3, 3e-3 and 6e-3, the one with the lowest FVU; its default is 3e-4
 _LEAN = {"rescale_acts_by_decoder_norm": False, "aux_loss_coefficient": 0}
 SAELENS_SETTINGS = {
     "default": {},

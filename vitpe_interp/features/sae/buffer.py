@@ -14,13 +14,14 @@ from torch import Tensor
 
 from vitpe_interp.config import Preprocessing, Size
 from vitpe_interp.data.batches import batches
+from vitpe_interp.data.images import Images
 from vitpe_interp.data.load import load_images
 from vitpe_interp.data.preprocess import normalize
 from vitpe_interp.data.resizing import resize_and_crop
 from vitpe_interp.errors import require_choice, require_positive
 from vitpe_interp.features.sae.site import Tokens, site_point, token_view
 from vitpe_interp.hooks.intervention import Interventions
-from vitpe_interp.hooks.point import Hook
+from vitpe_interp.hooks.point import Hook, HookPoint
 from vitpe_interp.hooks.run import BatchRows
 from vitpe_interp.interventions.subspace import require_finite
 from vitpe_interp.memory import require_memory
@@ -68,6 +69,19 @@ class TokenBuffer:
         ```
     """
 
+    model: HookedViT
+    images: Images
+    point: HookPoint
+    interventions: Interventions
+    batch_size: int
+    width: int
+    n_tokens: int
+    augment: bool
+    tokens: Tokens
+    size: Size | None
+    seed: int
+    _batches: Generator[Rows, None, None]
+
     def __init__(
         self,
         model: HookedViT,
@@ -90,7 +104,8 @@ class TokenBuffer:
         require_choice("tokens", tokens, ("patches", "all"))
         if capacity < batch_size:
             raise ValueError(f"A capacity of {capacity:,} cannot hold a batch of {batch_size:,}.")
-        self.model, self.images, self.batch_size = model, load_images(images), batch_size
+        self.images = load_images(images)
+        self.model, self.batch_size = model, batch_size
         self.tokens, self.interventions, self.size = tokens, interventions, size
         self.augment, self.seed = augment and self.images.augmentable, seed
         with with_points_of(model, interventions):

@@ -135,7 +135,7 @@ class Autoencoder(Intervention):
                 f"Two autoencoders would both add {names[0]}. Give one another name, with "
                 "dataclasses.replace(sae, name='other'), which adds hook_other_acts."
             )
-        return [(site.name, partial(self._splice, *names))]
+        return [(site.name, partial(self._splice, names))]
 
     def _require_width(self, width: int, what: str) -> None:
         if width != self.d_in:
@@ -143,9 +143,9 @@ class Autoencoder(Intervention):
                 f"This autoencoder reads tokens of width {self.d_in}, and {what} has width {width}."
             )
 
-    def _splice(self, acts: str, recons: str, error: str, x: Tensor, hook: Hook) -> None:
-        run = hook.run
-        hooked = [run.hooks[name] for name in (acts, recons, error) if name in run.hooks]
+    def _splice(self, names: list[str], x: Tensor, hook: Hook) -> None:
+        run, (acts, recons, error) = hook.run, names
+        hooked = [run.hooks[name] for name in names if name in run.hooks]
         if not hooked or hooked[0].has_fired:  # in a sum that holds it twice, it acts once
             return
         chosen = token_view(x, hook, run.layout, self.tokens)

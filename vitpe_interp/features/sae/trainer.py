@@ -29,7 +29,7 @@ class Trainer:
 
     Args:
         sample: At least `d_sae` tokens. The features start as their directions.
-        dtype: Of the encoder's product. All else is in fp32.
+        dtype: Of the products. The weights and the optimiser are in fp32.
     """
 
     def __init__(self, sample: Rows, d_sae: int, k: int, dtype: torch.dtype) -> None:
@@ -41,7 +41,7 @@ class Trainer:
         self.b_enc, self.b_dec = x.new_zeros(d_sae), x.new_zeros(x.shape[1])
         # Features that start alike all fire together, and their sum would overshoot.
         others = F.normalize(x[-1024:], dim=1)
-        guess = combine(*self._encode(others), self.W_dec)
+        guess = combine(*self._encode(others.to(dtype)), self.W_dec.to(dtype)).float()
         self.W_enc *= (guess * others).sum() / guess.square().sum()
         groups = [
             {"params": [self.W_dec], "rate": 1.0},
@@ -55,25 +55,28 @@ class Trainer:
         return (tokens - self.centre).div_(self.scale)
 
     def _encode(self, x: Rows) -> tuple[Int[Tensor, "token k"], Float[Tensor, "token k"]]:
-        scores = linear(x.to(self.dtype), self.W_enc.to(self.dtype), self.b_enc.to(self.dtype))
+        scores = linear(x, self.W_enc.to(self.dtype), self.b_enc.to(self.dtype))
         # Positive floats have the order of their bits, and integers are compared faster.
         features = top_k(scores.view(torch.int16 if scores.itemsize == 2 else torch.int32), self.k)
-        return features, scores.gather(1, features).float().relu_()
+        return features, scores.gather(1, features).relu_()
 
     def set_gradients(self, tokens: Rows) -> Rows:
         """Differentiate half the squared error of `tokens`, and return their weighted errors."""
         x = self._standardised(tokens)
-        features, values = self._encode(x)
+        features, values = self._encode(inputs := x.to(self.dtype))
         with torch.enable_grad():
-            decoded = combine(features, leaf := values.clone().requires_grad_(), self.W_dec)
+            leaf = values.clone().requires_grad_()
+            decoded = combine(features, leaf, self.W_dec.to(self.dtype))
         # An outlier counts as if it had been shrunk to the limit, or a few would drown the rest.
         excess = (x.norm(dim=1, keepdim=True) / OUTLIER_RATIO).clamp_(min=1)
-        errors = (decoded + self.b_dec).sub_(x).div_(excess.square())
-        slopes = torch.autograd.grad(decoded, leaf, errors)[0] * values.sign()
+        errors = (self.b_dec - x).add_(decoded).div_(excess.square())
+        rounded, fired = errors.to(self.dtype), values.sign()
+        slopes = torch.autograd.grad(decoded, leaf, rounded)[0] * fired
         code = ByFeature.of(features, len(self.W_dec))
-        self.W_dec.grad, self.b_dec.grad = code.collect(values, errors), errors.sum(0)
-        self.W_enc.grad, self.b_enc.grad = code.collect(slopes, x), code.total(slopes)
-        self.firings += code.total(values.sign())
+        self.W_dec.grad, self.b_dec.grad = code.collect(values, rounded).float(), errors.sum(0)
+        self.W_enc.grad = code.collect(slopes, inputs).float()
+        self.b_enc.grad = code.total(slopes.float())
+        self.firings += code.total(fired.float())
         return errors
 
     def update(self, lr: float) -> None:
@@ -122,7 +125,7 @@ def _product_dtype(device: torch.device) -> torch.dtype:
 
 def default_lr(width: int, steps: int) -> float:
     """A step moves a unit vector's entries by a like share at any width; long runs need less."""
-    return float(0.2 / (width * max(1, steps / 1000)) ** 0.5)
+    return float(0.2 / (width * max(250, steps) / 1000) ** 0.5)
 
 
 @torch.no_grad()
