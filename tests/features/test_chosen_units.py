@@ -73,6 +73,15 @@ def test_partners_are_the_nearest_in_size_without_position():
     assert draws == {(3, 5), (4, 5)}
 
 
+def test_topping_up_adds_units_until_they_write_as_much(units):
+    table = table_of([10.0, 50, 3, 4, 2, 1, 0.9], [0.9, 0.9, 0, 0, 0, 0, 0])
+    assert list(matched_rows(table, table[:1], 0, top_up=True).unit) == [3, 2, 4, 5]
+    largest = units.table.query("layer == 0").nlargest(3, "total_written")
+    matched = units.matched(largest, top_up=True)
+    assert len(matched) > 3
+    assert zeroed(units.control(largest, top_up=True)) == pairs(matched)
+
+
 def test_a_control_that_cannot_match_says_so():
     table = table_of([100.0, 9, 1], [0.9, 0.9, 0])
     with pytest.warns(UserWarning, match="write 1% as much"):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter, MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from vitpe_interp.viz.heatmaps import add_colour_bar, label_cells
 from vitpe_interp.viz.style import (
@@ -38,8 +38,9 @@ def artifact_panels(
             norms.plot(table["layer"], table[ratios[name]], label=name, **style._asdict())
     norms.axhline(ratio, color=GREY, linestyle=":", label="threshold")
     norms.set_yscale("log")
-    norms.yaxis.set_major_formatter(LogFormatter())
-    norms.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
+    norms.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    norms.yaxis.set_major_formatter("{x:g}")
+    norms.minorticks_off()
     tidy(norms, "Layer", "Norm over the median patch's")
     set_title(norms, "In a typical image")
 

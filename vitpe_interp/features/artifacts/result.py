@@ -73,7 +73,7 @@ class Artifacts:
     @property
     def map(self) -> np.ndarray:
         """`maps` at `layer`, as (rows, columns). It is zero if none were found."""
-        return np.zeros_like(self.maps[0]) if self.layer is None else self.maps[self.layer]
+        return np.asarray(0 * self.maps[0] if self.layer is None else self.maps[self.layer])
 
     @property
     def follows(self) -> Literal["slot", "content", "both", "neither"] | None:
@@ -133,7 +133,7 @@ class Artifacts:
         peak = self._peak
         if self.follows is None:
             return (
-                f"With patches shuffled an image has {peak['per_permuted_image']:.2f}, which leaves "
+                f"With patches shuffled an image has {peak['per_permuted_image']:.2f}, which is "
                 "too few to say whether they follow the slot or the content."
             )
         what = {
@@ -161,7 +161,7 @@ class Artifacts:
         text = (
             f"On {self.cost.about['n_images']:,} held-out images, zeroing {what} takes the "
             f"artifacts per image from {value['intact', 'artifacts']:.2f} to "
-            f"{value['ablated', 'artifacts']:.2f} or fewer, from layer {self.first_layer} on."
+            f"{value['ablated', 'artifacts']:.2f} (the most in any layer from {self.first_layer} on)."
         )
         if ("intact", "accuracy") in value:
             before, after = value["intact", "accuracy"], value["ablated", "accuracy"]

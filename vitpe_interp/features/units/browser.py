@@ -48,7 +48,7 @@ def browse(
             units, ranks = np.nonzero((photos == photo) & (points == activation.hook.name)[:, None])
             values = np.asarray(activation.patches[row, :, numbers[units].tolist()].cpu()).T
             found[units, ranks] = np.abs(values).max(1)
-            for unit, own in zip(units, values, strict=True):
+            for unit, own in zip(units.tolist(), values, strict=True):
                 page.add_activation(unit, photo, own)
         pixels.clear()
 

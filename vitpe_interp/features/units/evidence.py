@@ -9,6 +9,8 @@ as those of one attention window do. No image can do more than double the wealth
 activation proves nothing.
 """
 
+import math
+
 import numpy as np
 import torch
 from jaxtyping import Float
@@ -52,7 +54,7 @@ class Bets:
 
     def log_e_values(self) -> np.ndarray:
         """The natural logarithm of each unit's wealth, which began at 1."""
-        return np.asarray(self._log_wealth.logsumexp(0).cpu()) - np.log(len(_STAKES))
+        return (self._log_wealth.logsumexp(0) - math.log(len(_STAKES))).numpy(force=True)
 
 
 def q_values(log_e_values: np.ndarray) -> np.ndarray:
@@ -68,4 +70,4 @@ def q_values(log_e_values: np.ndarray) -> np.ndarray:
 
 def fewest_images(n_units: int, rate: float) -> int:
     """How many images one perfectly positional unit among `n_units` needs, to be discovered."""
-    return 1 + int(np.ceil(np.log(len(_STAKES) * n_units / rate) / np.log1p(max(_STAKES))))
+    return 1 + math.ceil(math.log(len(_STAKES) * n_units / rate, 1 + max(_STAKES)))

@@ -70,12 +70,21 @@ class Units:
             Shape (unit, rows, columns).
         """
         require_choice("condition", condition, self._maps)
-        return self._maps[condition][self._places(self.table if chosen is None else chosen)]
+        return self._maps[condition].take(self._places(self.table if chosen is None else chosen), 0)
 
     def ablate(self, chosen: Chosen) -> Intervention:
         """The intervention that sets the `chosen` units to zero, on every token.
 
-        For features it includes their autoencoder.
+        Args:
+            chosen: Which units.
+
+        Returns:
+            An intervention. For features it includes their autoencoder.
+
+        Example:
+            ```python
+            model(x, interventions=units.ablate([(1, 44), (2, 499)]))
+            ```
         """
         by_point: dict[str, list[int]] = {}
         for name, unit in self._named(self._rows(chosen)):
@@ -83,24 +92,37 @@ class Units:
         edits = [Ablate(name, units=sorted(by_point[name])) for name in self._points(by_point)]
         return Composed(flatten([self._source.autoencoder, edits]))
 
-    def matched(self, chosen: Chosen, seed: int = 0) -> pd.DataFrame:
+    def matched(self, chosen: Chosen, seed: int = 0, *, top_up: bool = False) -> pd.DataFrame:
         """The rows of `table` that `control` ablates, one for each of the `chosen` units.
 
         Each is in its partner's layer and has a `pos_share` below 0.05. `seed` draws it from those
-        whose `total_written` is nearest to its partner's.
-        """
-        return matched_rows(self._in_place, self._rows(chosen), seed)
+        whose `total_written` is nearest to its partner's. Any that `top_up` adds come last.
 
-    def control(self, chosen: Chosen | Intervention, seed: int = 0) -> Intervention:
+        Args:
+            chosen: Which units.
+            seed: As in `control`, like `top_up`.
+        """
+        return matched_rows(self._in_place, self._rows(chosen), seed, top_up)
+
+    def control(
+        self, chosen: Chosen | Intervention, seed: int = 0, *, top_up: bool = False
+    ) -> Intervention:
         """The same ablation of other units: as many, in the same layers, and writing as much.
 
         Args:
             chosen: Some units; or an `Ablate` or `Patch` with `units=`, or a sum that holds some.
                 Everything in it but those units stays as it is.
             seed: Each gives another draw. `matched` lists the units.
+            top_up: Where the other units are smaller, take more of them, until they write as much.
 
         Returns:
             An intervention, to measure beside the ablation.
+
+        Example:
+            ```python
+            ablation = vi.Ablate("post", "mean", layers=1, units=[5, 9])
+            vi.measure(model, images, vi.SSDC(), {"a": ablation, "c": units.control(ablation)})
+            ```
         """
         parts = flatten(chosen if isinstance(chosen, Intervention) else self.ablate(chosen))
         source, edited = self._source, dict[int, list[str]]()
@@ -117,12 +139,15 @@ class Units:
         }
         pairs = [(source.points[n].block, u) for (_, n), own in units.items() for u in own]
         rows = self._rows(list(dict.fromkeys(pairs)))
-        partner = dict(zip(self._named(rows), self.matched(rows, seed)["unit"], strict=True))
+        others = self._named(matched_rows(self._in_place, rows, seed, top_up))
+        partner, extras = dict(zip(self._named(rows), others, strict=False)), others[len(rows) :]
 
         def swapped(index: int, name: str) -> Intervention:
-            part: Any = parts[index]
-            others = sorted(partner[name, unit] for unit in units[index, name])
-            return replace(part, point=name, layers=None, units=others)  # type: ignore[no-any-return]
+            part = parts[index]
+            assert isinstance(part, Ablate | Patch)
+            own = [*(partner[name, unit] for unit in units[index, name]), *extras]
+            numbers = sorted(unit for at, unit in own if at == name)
+            return replace(part, point=name, layers=None, units=numbers)
 
         steps = [
             [swapped(index, name) for name in edited[index]] if index in edited else part

@@ -16,7 +16,7 @@ from vitpe_interp.viz.viewer.picture import COLOUR_MAP
 from vitpe_interp.viz.viewer.view import View
 
 _MAX_UNITS = 500
-_BYTES_A_UNIT = 45_000  # photos shrink to keep a view within this: 9 MB for 200 units
+_BYTES_A_UNIT = 48_000  # photos shrink to keep a view within this: 9.6 MB for 200 units
 _BYTES_OF_TEXT = 2_500  # of a unit's row and its photos' names
 _PHOTO_SIDES = (192, 160, 128, 96, 64, 32)
 _BASE64 = 4 / 3
