@@ -161,7 +161,8 @@ class Artifacts:
         text = (
             f"On {self.cost.about['n_images']:,} held-out images, zeroing {what} takes the "
             f"artifacts per image from {value['intact', 'artifacts']:.2f} to "
-            f"{value['ablated', 'artifacts']:.2f} (the most in any layer from {self.first_layer} on)."
+            f"{value['ablated', 'artifacts']:.2f} "
+            f"(the most in any layer from {self.first_layer} on)."
         )
         if ("intact", "accuracy") in value:
             before, after = value["intact", "accuracy"], value["ablated", "accuracy"]
