@@ -68,6 +68,9 @@ nav:
       - probes.md
       - components.md
       - heads.md
+      - units.md
+      - autoencoders.md
+      - artifacts.md
       - comparing.md
       - figures.md
   - Train and compare:
@@ -89,5 +92,6 @@ nav:
       - Interventions: api/interventions.md
       - Metrics: api/metrics.md
       - Measurements, sweeps and circuits: api/analysis.md
+      - Neurons and artifacts: api/units.md
       - Training and studies: api/training.md
       - Figures and viewers: api/figures.md

@@ -8,6 +8,7 @@ import torch
 import vitpe_interp as vi
 from benchmarks import (
     algebra,
+    autoencoders,
     caching,
     circuits,
     commands,
@@ -19,6 +20,7 @@ from benchmarks import (
     shortcuts,
     sweep,
     training,
+    units,
 )
 from vitpe_interp import matmul
 from vitpe_interp.training.loop import hardware
@@ -42,7 +44,11 @@ SUITES = {
         circuits.edge_scores,
         circuits.exact_edges,
         circuits.circuits,
+        units.units,
+        units.artifacts,
         training.training,
+        autoencoders.autoencoders,
+        autoencoders.sae_growth,
         inputs.loading,
         inputs.reading,
         passes.interventions,
@@ -56,7 +62,7 @@ SUITES = {
         commands.command_line,
     )
 }
-OWN_PROCESSES = ("growth", "start_up", "command_line")  # which a patch does not reach
+OWN_PROCESSES = ("growth", "sae_growth", "start_up", "command_line")  # out of a patch's reach
 
 
 def main():

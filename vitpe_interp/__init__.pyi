@@ -9,6 +9,13 @@ from .data.images import Images as Images
 from .data.load import load_images as load_images
 from .distributed import solo as solo
 from .errors import NotApplicableError as NotApplicableError
+from .features.artifacts.find import find_artifacts as find_artifacts
+from .features.artifacts.result import Artifacts as Artifacts
+from .features.sae.buffer import TokenBuffer as TokenBuffer
+from .features.sae.splice import Splice as Splice
+from .features.sae.topk import SAE as SAE
+from .features.units.find import find_units as find_units
+from .features.units.result import Units as Units
 from .hooks.intervention import Intervention as Intervention
 from .hooks.point import Hook as Hook
 from .hooks.point import HookPoint as HookPoint
@@ -84,3 +91,4 @@ from .viz.circuits import attention_heads as attention_heads
 from .viz.circuits import attention_pattern as attention_pattern
 from .viz.viewer.show import show_attention as show_attention
 from .viz.viewer.view import AttentionView as AttentionView
+from .viz.viewer.view import View as View

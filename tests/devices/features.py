@@ -13,6 +13,8 @@ import numpy as np
 import torch
 
 import vitpe_interp as vi
+from tests.features.planted_units import SIZE, with_artifacts
+from tests.features.autoencoders import random_sae
 from tests.helpers import SCHEMES, noise_images, pixels, small_model
 
 FEATURES = {}
@@ -465,6 +467,42 @@ def dropout_follows_the_seed_alone(device):
     torch.manual_seed(0)
     model_on(device)
     assert drawn_after == torch.rand(3, device=device).tolist(), "The caller's generator moved."
+
+
+@each({"sae": lambda sae: sae, "splice": lambda sae: vi.Splice(sae, "resid_pre", 1)})
+def autoencoder(wrap, device):
+    model = model_on(device)
+    fitted = vi.SAE.fit(model, IMAGES, layer=1, k=4, steps=40, batch_size=32, progress=False)
+    assert fitted.W_dec.device.type == device
+    assert fitted.quality.fvu < 0.7  # a CPU may fit in bf16, so the weights are not compared
+    random_sae().save("sae")
+    sae = wrap(vi.SAE.load("sae", device=device))
+    edit, x = sae + vi.Ablate("sae_acts", units=range(40)), pixels().to(device)
+    cache = model.run_with_cache(x, interventions=edit, incl_bwd=True)[1]
+    return dict(cache), sae.W_dec, np.array(sae.evaluate(model, IMAGES).fvu)
+
+
+@feature
+def units(device):
+    found = vi.find_units(model_on(device, ln_mlp=True), IMAGES, batch_size=8)
+    table = found.table.sort_values(["layer", "unit"], ignore_index=True)
+    found.plot()
+    assert "vitpe-units" in found.show([(0, 1), (1, 2)]).html
+    return table, found.maps(table), found.maps(table, "intact")
+
+
+@feature
+def features_of_an_autoencoder(device):
+    model = model_on(device)
+    sae = vi.SAE.fit(model, IMAGES, layer=1, k=4, expansion=1, steps=2, batch_size=64)
+    assert "vitpe-units" in vi.find_units(model, IMAGES, sae).show([0, 1]).html
+
+
+@feature
+def artifacts(device):
+    found = vi.find_artifacts(with_artifacts().to(device), noise_images(10, SIZE))
+    found.plot()
+    return found.table, found.maps, found.units, found.cost.table
 
 
 @feature
