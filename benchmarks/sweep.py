@@ -71,8 +71,8 @@ def agreement(exact, estimate):
 
 
 def estimates(images, device):
-    """How well each estimate ranks the heads against `AblatePE`, on sets of two and four photos."""
-    pairs = np.arange(0, len(images), len(images) // 40)[:40].reshape(20, 2)
+    """How well each estimate ranks the heads against `AblatePE`, on sets of 2, 4 and 8 photos."""
+    pairs = np.arange(0, len(images), len(images) // 80)[:80].reshape(40, 2)
     header("Model", "Method", "Photos in a set", "Spearman", "Top 10 in top 10", "In top 30")
     for title, name in MODELS.items():
         model = vi.HookedViT.from_pretrained(name, device=device)
@@ -82,7 +82,7 @@ def estimates(images, device):
             for method in ("exact", "attribution", "layerwise")
         )
         for method, estimate in zip(("attribution", "layerwise"), estimated, strict=True):
-            for n_pairs in (1, 2):
+            for n_pairs in (1, 2, 4):
                 sets = (x.reshape(-1, n_pairs, x.shape[1]).mean(1) for x in (exact, estimate))
                 found = np.array(list(map(agreement, *sets))).T
                 cells = (f"{x.mean():.3g} ({x.min():.2g} to {x.max():.2g})" for x in found)

@@ -99,8 +99,10 @@ FIRST_FIELDS = {
     "Recipe": "94e87c",
     "Region": "d02a3b",
     "Resize": "bc218b",
+    "SAE": "361861",
     "SSDC": "485b1c",
     "ScalePE": "5b95ba",
+    "Splice": "ad42d1",
     "Stylize": "e51c68",
 }
 

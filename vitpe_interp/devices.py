@@ -1,4 +1,4 @@
-"""Where devices differ: compiling, seeding, and the precision of convolutions."""
+"""Where devices differ: compiling, seeding, and the precision of products."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +13,15 @@ def can_compile(device: torch.device) -> bool:
     That is on a CUDA GPU with Triton, which Windows and old cards lack. A CPU gains nothing.
     """
     return device.type == "cuda" and _triton.has_triton()
+
+
+def fastest_float(device: torch.device) -> torch.dtype:
+    """bf16 where `device` has it natively, and otherwise fp32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
 
 
 @contextmanager

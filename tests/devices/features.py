@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 import vitpe_interp as vi
-from tests.features.planted_units import SIZE, with_artifacts
 from tests.features.autoencoders import random_sae
+from tests.features.planted_units import SIZE, with_artifacts
 from tests.helpers import SCHEMES, noise_images, pixels, small_model
 
 FEATURES = {}

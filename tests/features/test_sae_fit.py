@@ -43,7 +43,7 @@ def recovered(directions, sae):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_planted_features_are_recovered(dtype, monkeypatch):
-    monkeypatch.setattr(trainer, "_product_dtype", lambda device: dtype)
+    monkeypatch.setattr(trainer, "fastest_float", lambda device: dtype)
     directions = planted_directions()
     sae = fit_planted(directions)
     assert recovered(directions, sae) > 0.95

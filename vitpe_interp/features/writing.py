@@ -4,6 +4,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vitpe_interp.model.block import Block
+from vitpe_interp.model.folding import reading
 from vitpe_interp.precision import widened
 
 
@@ -11,7 +12,7 @@ def neuron_directions(block: Block) -> Float[Tensor, "neuron d_model"]:
     """What each neuron adds to the stream for an activation of 1, at an `inner_gain` of 1."""
     directions, norm = widened(block.mlp.W_out.detach()), block.mlp.ln
     if norm is not None:
-        directions = norm.centre((directions * norm.weight.detach()[:, None]).T).T
+        directions = reading(norm, directions.T).T.detach()
     return directions if block.mlp_gain is None else directions * block.mlp_gain.detach()
 
 

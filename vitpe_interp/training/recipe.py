@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, final
 
 import torch
 
+from vitpe_interp.devices import fastest_float
 from vitpe_interp.errors import require_choice, require_positive
 
 _SHARES = ("warmup", "cooldown", "label_smoothing", "augment", "mixup")
@@ -85,8 +86,4 @@ class Recipe:
         """The precision of the passes on `device`."""
         if self.precision != "auto":
             return torch.bfloat16 if self.precision == "bf16" else torch.float32
-        if device.type == "cuda":
-            native = torch.cuda.is_bf16_supported(including_emulation=False)
-        else:
-            native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-        return torch.bfloat16 if native else torch.float32
+        return fastest_float(device)

@@ -82,7 +82,7 @@ def evaluate(
     """See `SAE.evaluate`."""
     images, has_classes = load_images(images), model.head is not None
     with with_points_of(model, interventions):
-        site, (acts, _, error) = sae.site_of(model), sae.points(model)
+        site, (acts, recons, error) = sae.site_of(model), sae.points(model)
         kept = [site, *sae.points(model).values()]
     seen: dict[str, Tensor] = {}
     every, typical = _Variance(), _Variance()
@@ -98,6 +98,10 @@ def evaluate(
             options: CallOptions = {"image_ids": batch.ids}
             options["rows"] = BatchRows(batch.ids, len(images))
             call = Call(model, x, options | {"interventions": [interventions, sae]})
+            if edited := [
+                e.name for e in call.edits if e.owner and e.name in (acts, recons, error)
+            ]:
+                raise ValueError(f"{edited[0]} is edited, so the error would not be its own.")
             logits = call.read(dict.fromkeys([site.name, acts, error], keep), output=has_classes)
             tokens, errors = precise(seen[site.name]), precise(seen[error])
             require_finite(errors, site.name)

@@ -41,6 +41,7 @@ def origin(model: HookedViT, point: HookPoint) -> dict[str, Any]:
     return {
         "model_name": model.cfg.provenance.get("source"),
         "hook_name": point.name,
+        "model_position": list(model.cfg.schemes),
         "model_weights": _sampled_weights(model, point),
     }
 
@@ -52,6 +53,10 @@ def require_origin(provenance: Mapping[str, Any], model: HookedViT, point: HookP
     advice = "To apply it there all the same, use vi.Splice(sae, site, layer)."
     if (name := provenance.get("hook_name")) != point.name:
         raise ValueError(f"This autoencoder was fitted at {name}, not at {point.name}. {advice}")
+    if (schemes := provenance.get("model_position")) != list(model.cfg.schemes):
+        raise ValueError(
+            f"This autoencoder was fitted on a model with position {schemes}. {advice}"
+        )
     for weight, present in _sampled_weights(model, point).items():
         pairs = zip(fitted.get(weight, ()), present, strict=False)
         if any(abs(then - now) > _ROUNDING * abs(then) + _TINY for then, now in pairs):

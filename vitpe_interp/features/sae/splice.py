@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Any, final
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from vitpe_interp.config import Size
@@ -53,6 +53,11 @@ class Autoencoder(Intervention):
     @abstractmethod
     def d_sae(self) -> int:
         """The number of its features."""
+
+    @property
+    @abstractmethod
+    def W_dec(self) -> Float[Tensor, "d_sae d_in"]:
+        """The direction that each feature writes."""
 
     @abstractmethod
     def encode(self, tokens: Vectors) -> Codes: ...
@@ -133,7 +138,7 @@ class Autoencoder(Intervention):
         if any(getattr(point, "owner", self) is not self for point in added):
             raise ValueError(
                 f"Two autoencoders would both add {names[0]}. Give one another name, with "
-                "dataclasses.replace(sae, name='other'), which adds hook_other_acts."
+                "name='other' in SAE.fit or dataclasses.replace, which adds hook_other_acts."
             )
         return [(site.name, partial(self._splice, names))]
 
@@ -238,21 +243,34 @@ class Splice(Autoencoder):
         with torch.no_grad():
             return self.encode(self._plain_token()).shape[-1]
 
-    @cached_property
+    @property
     @torch.no_grad()
     def W_dec(self) -> Float[Tensor, "d_sae d_in"]:
         """What each feature adds to the reconstruction when it is 1, as (d_sae, d_in).
 
         It comes from `decode`, since some architectures rescale the matrix that they store.
         """
-        token, rows = self._plain_token(), []
-        for features in torch.arange(self.d_sae).split(256):
-            tokens, written = token.expand(1, len(features), -1), []
-            for value in (1.0, 0.0):
-                codes = torch.zeros_like(self.encode(tokens))  # see `_reconstruction`
-                written.append(self.decode(codes.scatter(2, features[None, :, None], value))[0])
-            rows.append(written[0] - written[1])
-        return torch.cat(rows)
+        token, chunks = self._plain_token(), torch.arange(self.d_sae).split(256)
+        return torch.cat([self._written(token.expand(1, len(c), -1), c[None])[0] for c in chunks])
+
+    def gain(self, tokens: Vectors) -> Float[Tensor, "*batch"]:
+        """The factor on `W_dec` for each of (..., d_in) `tokens`: 1, unless it normalises them."""
+        own, plain = (
+            self._written(x, x.new_zeros(x.shape[:-1], dtype=torch.long)).norm(dim=-1)
+            for x in (tokens, self._plain_token().to(tokens))
+        )
+        return torch.nan_to_num(own / plain.squeeze(), 1)
+
+    def _written(self, tokens: Vectors, features: Int[Tensor, "*batch"]) -> Vectors:
+        """What one feature adds to each token's reconstruction when it is 1."""
+        with_it, without = (
+            # `encode` comes first each time; see `_reconstruction`.
+            self.decode(
+                torch.zeros_like(self.encode(tokens)).scatter(-1, features[..., None], value)
+            )
+            for value in (1.0, 0.0)
+        )
+        return with_it - without
 
     def _plain_token(self) -> Float[Tensor, "1 1 d_in"]:
         """One of mean 0 and deviation 1, which an autoencoder that normalises leaves as it is."""

@@ -1,12 +1,14 @@
 """`SAE`: the TopK sparse autoencoder."""
 
 import math
+from collections import deque
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from typing import Any, Self, final
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -16,6 +18,7 @@ from vitpe_interp.config import Size
 from vitpe_interp.data.images import Images, require_held_out
 from vitpe_interp.data.load import load_images
 from vitpe_interp.errors import require_positive
+from vitpe_interp.features.passes import require_model
 from vitpe_interp.features.sae.buffer import CAPACITY, TokenBuffer
 from vitpe_interp.features.sae.files import read_folder, write_folder
 from vitpe_interp.features.sae.quality import Quality, evaluate
@@ -26,6 +29,7 @@ from vitpe_interp.features.sae.trainer import default_lr, train
 from vitpe_interp.hooks.intervention import Edits, Interventions
 from vitpe_interp.matmul import linear
 from vitpe_interp.memory import require_memory
+from vitpe_interp.model.call import resolve
 from vitpe_interp.precision import widened
 from vitpe_interp.storage import StrPath
 from vitpe_interp.vit import HookedViT
@@ -68,7 +72,7 @@ class SAE(Autoencoder):
     _: KW_ONLY
     tokens: Tokens = "patches"
     name: str = "sae"
-    quality: Quality | None = None
+    quality: Quality | None = field(default=None, init=False)  # so that no changed copy keeps it
     provenance: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @torch.inference_mode(False)  # gradients could not pass through weights made in that mode
@@ -105,6 +109,7 @@ class SAE(Autoencoder):
         batch_size: int = 1024,
         lr: float | None = None,
         held_out: Any = None,
+        name: str = "sae",
         tokens: Tokens = "patches",
         reuse: int = 4,
         augment: bool = True,
@@ -128,6 +133,7 @@ class SAE(Autoencoder):
             lr: Adam's peak learning rate. By default it follows from the width and the steps.
             held_out: The images that `quality` comes from, which are never trained on: a share of
                 `images`, or other images. By default a tenth of `images`, and 256 at most.
+            name: The start of its points' names, if another autoencoder in its layer has `sae`.
             tokens: As in `TokenBuffer`, like `reuse`, `augment`, `capacity`, `interventions` and
                 `size`.
             seed: Fixes the held-out images, the order and the crops, and so the result.
@@ -136,6 +142,7 @@ class SAE(Autoencoder):
         Returns:
             The autoencoder on the model's device, with directions of norm 1 and its `quality`.
         """
+        require_model(model)
         require_positive(expansion=expansion, steps=steps)
         if lr is not None and not 0 < lr < math.inf:
             raise ValueError(f"lr must be a number above 0, not {lr!r}.")
@@ -147,6 +154,12 @@ class SAE(Autoencoder):
         )
         d_sae, point = int(expansion * buffer.width), buffer.point
         _require_room(buffer, d_sae, k)
+        # What would stop the scoring must show now, and not when the training is done.
+        blank = {"W_enc": (buffer.width, 1), "b_enc": (1,), "W_dec": (1, buffer.width)}
+        zeros = {key: torch.zeros(shape) for key, shape in blank.items()}
+        trial = cls(zeros | {"b_dec": zeros["W_dec"][0]}, 1, site, point.block, name=name)
+        resolve(model, [interventions, trial])
+        deque(scoring, maxlen=0)
         lr = lr or default_lr(buffer.width, steps)
         with closing(buffer):
             weights = train(buffer, d_sae, k, steps, lr, progress)
@@ -154,8 +167,12 @@ class SAE(Autoencoder):
         settings = {name: int(count) for name, count in counts.items()}
         provenance = origin(model, point) | {"fit": settings | {"lr": float(lr)}}
         provenance["fit"] |= {"augment": bool(buffer.augment), "condition": repr(interventions)}
-        sae = cls(weights, k, site, point.block, tokens=tokens, provenance=provenance)
-        return replace(sae, quality=evaluate(sae, model, scoring, interventions, size, progress))
+        sae = cls(weights, k, site, point.block, tokens=tokens, name=name, provenance=provenance)
+        return sae._scored(evaluate(sae, model, scoring, interventions, size, progress))
+
+    def _scored(self, quality: Quality | None) -> Self:
+        object.__setattr__(self, "quality", quality)
+        return self
 
     @classmethod
     def load(
@@ -181,8 +198,9 @@ class SAE(Autoencoder):
         """
         fields = read_folder(folder, site, layer)
         fields["weights"] = {name: weight.to(device) for name, weight in fields["weights"].items()}
+        quality = fields.pop("quality")
         try:
-            return cls(**fields)
+            return cls(**fields)._scored(quality)
         except (TypeError, ValueError) as error:
             raise ValueError(f"Cannot load the autoencoder in {folder}. {error}") from error
 
@@ -258,7 +276,19 @@ def _split(images: Images, held_out: Any, seed: int) -> tuple[Images, Images]:
         return images.split(float(held_out), seed)
     scoring = load_images(held_out)
     require_held_out(scoring, images)
-    return images, scoring
+    # The few that real splits share, and other crops of the same photos, are not trained on.
+    held = {hash(scoring.source.content(row)) for row in scoring.rows.tolist()}
+    is_shared = np.array([hash(images.source.content(row)) in held for row in images.rows.tolist()])
+    if images.groups is not None and scoring.groups is not None:
+        is_shared |= np.isin(images.groups, scoring.groups) & (
+            images.description == scoring.description
+        )
+    if is_shared.all():
+        raise ValueError(
+            "Every training image is a crop or copy of a held-out one. Divide them with "
+            "images.split, which keeps those together."
+        )
+    return images[~is_shared], scoring
 
 
 def _require_k(k: int, d_sae: int) -> None:

@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional as F
 
+from vitpe_interp.devices import fastest_float
 from vitpe_interp.features.sae.buffer import Rows
 from vitpe_interp.features.sae.sparse import ByFeature, combine, top_k
 from vitpe_interp.matmul import linear
@@ -115,14 +116,6 @@ def _centre_and_scale(sample: Rows) -> tuple[Float[Tensor, " width"], Float[Tens
     return centre, (sample - centre).norm(dim=1)[distances > 0].median()
 
 
-def _product_dtype(device: torch.device) -> torch.dtype:
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
-
-
 def default_lr(width: int, steps: int) -> float:
     """A step moves a unit vector's entries by a like share at any width; long runs need less."""
     return float(0.2 / (width * max(250, steps) / 1000) ** 0.5)
@@ -136,7 +129,7 @@ def train(
     with progress_bar(steps, "Fitting", progress, unit="step") as bar:
         first = next(batches)
         sample = torch.cat([first, *islice(batches, (d_sae + 1024) // len(first))])
-        trainer = Trainer(sample, d_sae, k, _product_dtype(sample.device))
+        trainer = Trainer(sample, d_sae, k, fastest_float(sample.device))
         period = max(_MIN_STEPS_TO_JUDGE, int(_LAST_RESTART * steps / _N_RESTARTS))
         for step in range(1, steps + 1):
             errors = trainer.set_gradients(next(batches))

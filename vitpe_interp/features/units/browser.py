@@ -70,7 +70,7 @@ def browse(
         f"{len(rows):,} {source.noun}s at {source.site} of {model}{under}, on "
         f"{len(source.images):,} images from {source.images.description}"
     )
-    return page.view(source.noun, KINDS, caption)
+    return page.view(source.noun, KINDS, caption.encode(errors="replace").decode())
 
 
 def _short(name: str) -> str:

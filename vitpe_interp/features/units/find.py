@@ -83,15 +83,18 @@ def find_units(
         intact[name].add(activation)
 
     def read_permuted(activation: Activation) -> None:
-        if (name := activation.hook.name) not in permuted:
-            permuted[name] = PermutedSums(activation)
-        permuted[name].add(activation)
-        permuted[name].add_gains(source.inner_gain(activation))
+        if (name := activation.hook.name) in source.points:
+            if name not in permuted:
+                permuted[name] = PermutedSums(activation)
+            permuted[name].add(activation)
+        if name in scales:
+            permuted[scales[name]].add_gains(source.gain(activation))
 
     names = list(source.points)
+    scales = {source.gain_point(name): name for name in names}
     readers = {
         source.passing(names, "the intact run"): read_intact,
-        source.passing(names, "the permuted run", shuffle): read_permuted,
+        source.passing([*names, *scales], "the permuted run", shuffle): read_permuted,
     }
     read_passes(readers, source.images, size=size, batch_size=batch_size, progress=progress)
 

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from vitpe_interp.errors import require_choice
+from vitpe_interp.features.sae.splice import Autoencoder
 from vitpe_interp.features.units.control import matched_rows
 from vitpe_interp.features.units.kinds import KINDS
 from vitpe_interp.features.units.source import Source
@@ -126,6 +127,11 @@ class Units:
         """
         parts = flatten(chosen if isinstance(chosen, Intervention) else self.ablate(chosen))
         source, edited = self._source, dict[int, list[str]]()
+        for other in (
+            p for p in parts if isinstance(p, Autoencoder) and p is not source.autoencoder
+        ):
+            if other.points(source.model).keys() & source.points.keys():
+                raise ValueError(f"These are another autoencoder's features than {other!r}'s.")
         with with_points_of(source.model, [source.interventions, source.autoencoder]):
             for index, part in enumerate(parts):
                 if isinstance(part, Ablate | Patch) and part.units is not None:
@@ -211,6 +217,11 @@ class Units:
             zip(points, np.cumsum([0, *(p.n_units for p in points.values())]), strict=False)
         )
         places = []
+        if isinstance(chosen, tuple) and len(points) == 1:
+            raise ValueError(
+                f"{chosen!r} could be units, or a layer and a unit. Give a list: [5, 9] for units, "
+                "or [(1, 5)] for a pair."
+            )
         for entry in _pairs(chosen) if isinstance(chosen, pd.DataFrame) else _listed(chosen):
             if isinstance(entry, Integral) and len(points) == 1:
                 entry = (*points, entry)

@@ -4,15 +4,13 @@ from dataclasses import dataclass
 from typing import final
 
 import numpy as np
-import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn import functional as F
 
 from vitpe_interp.analysis.passes import Pass
 from vitpe_interp.config import Size
 from vitpe_interp.data.images import Images
-from vitpe_interp.features.sae.splice import Autoencoder
+from vitpe_interp.features.sae.splice import Autoencoder, Splice
 from vitpe_interp.features.writing import inner_gain, neuron_directions
 from vitpe_interp.hooks.intervention import Intervention, Interventions, flatten
 from vitpe_interp.hooks.names import Indices
@@ -99,8 +97,17 @@ class Source:
             self.model, edits + flatten(() if is_spliced else self.autoencoder), names, title
         )
 
-    def inner_gain(self, activation: Activation) -> Float[Tensor, " batch"]:
-        """For each image, the mean factor by which a norm inside the MLP scales these units."""
+    def gain_point(self, name: str) -> str:
+        """The point from which `gain` tells how strongly the units at `name` write."""
+        if not isinstance(self.autoencoder, Splice):
+            return name
+        with with_points_of(self.model, self.interventions):
+            return self.autoencoder.site_of(self.model).name
+
+    def gain(self, activation: Activation) -> Float[Tensor, " batch"]:
+        """For each image, the mean factor by which a norm in the MLP or autoencoder scales them."""
+        if isinstance(self.autoencoder, Splice):
+            return self.autoencoder.gain(activation.patches).mean(1)
         if not activation.hook.name.endswith(_NEURONS):
             return activation.patches.new_ones(len(activation.patches))
         return inner_gain(self.model.blocks[activation.hook.layer()], activation.patches).mean(1)
@@ -108,19 +115,9 @@ class Source:
     def squared_reach(self, name: str) -> np.ndarray:
         """The squared length of what each unit at `name` writes for an activation of 1."""
         if self.autoencoder is not None:
-            directions = _feature_directions(self.autoencoder)
+            directions = self.autoencoder.W_dec
         elif name.endswith(_NEURONS):
             directions = neuron_directions(self.model.blocks[self.points[name].layer()])
         else:
             return np.ones(self.points[name].n_units)
         return np.asarray(directions.square().sum(1).cpu(), dtype=np.float64)
-
-
-def _feature_directions(autoencoder: Autoencoder) -> Float[Tensor, "feature width"]:
-    if (stated := getattr(autoencoder, "W_dec", None)) is not None:
-        return torch.as_tensor(stated).detach().float()
-    d_sae = autoencoder.d_sae
-    one_hots = (F.one_hot(some, d_sae).float() for some in torch.arange(d_sae).split(256))
-    return torch.cat([*map(autoencoder.decode, one_hots)]) - autoencoder.decode(
-        torch.zeros(1, d_sae)
-    )
