@@ -71,7 +71,8 @@ class Record:
 
     Attributes:
         name: The file's name.
-        key: One that it always has, and another program's file of that name has not.
+        key: One that it always has, and another program's file of that name has not. For `write`
+            it ends in `_file`: `arrays_file` names the file `arrays-CHECKSUM.safetensors`.
     """
 
     name: str
@@ -85,17 +86,58 @@ class Record:
                 self._checksums(path, exports)
             yield path
 
+    def write(
+        self,
+        folder: StrPath,
+        content: Mapping[str, Any],
+        tensors: Mapping[str, Tensor],
+        exports: Mapping[str, bytes | str],
+        outdated: Iterable[str] = (),
+    ) -> None:
+        """Store `content` and `tensors`, with `exports`. Under `torchrun`, only rank 0 does.
+
+        Args:
+            outdated: Exports of earlier work to remove, unless they are written anew or not ours.
+        """
+        if not is_main():
+            return
+        packed, stem = tensor_bytes(tensors), self.key.removesuffix("_file")
+        # Named by content, so that the record alone decides which work the folder holds.
+        own = f"{stem}-{checksum(packed)}.safetensors"
+        with claim(folder) as path:
+            listed = self._checksums(path, ())
+            stale = [
+                path / name
+                for name in set(outdated) - exports.keys()
+                if (path / name).is_file()
+                and checksum((path / name).read_bytes()) in listed.get(name, ())
+            ]
+            files = self.files(path, {**content, self.key: own}, exports)
+            write_files(path, {own: packed, **files})
+            for earlier in [*stale, *path.glob(f"{stem}-{'[0-9a-f]' * 16}.safetensors")]:
+                if earlier.name != own:
+                    earlier.unlink()
+
+    def tensors(self, folder: Path, content: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Those that `write` stored with this `content` of the record."""
+        path = (folder / self.name).with_name(content[self.key])
+        if checksum(path.read_bytes()) not in path.name:
+            raise ValueError(
+                f"{path.name} is truncated or belongs to another {Path(self.name).stem}"
+            )
+        return {name: tensor.clone() for name, tensor in read_tensors(path).items()}
+
     def files(
-        self, folder: Path, content: Mapping[str, Any], exports: Mapping[str, str]
-    ) -> dict[str, str]:
+        self, folder: Path, content: Mapping[str, Any], exports: Mapping[str, bytes | str]
+    ) -> dict[str, bytes | str]:
         """The record of `content`, and then `exports`, to write into a claimed `folder`."""
         checksums = self._checksums(folder, exports)
-        for name, text in exports.items():
+        for name, export in exports.items():
             # The earlier file stays ours, since a kill can come before it is replaced.
             earlier = (
                 {checksum((folder / name).read_bytes())} if (folder / name).exists() else set()
             )
-            checksums[name] = sorted({checksum(text.encode()), *earlier})
+            checksums[name] = sorted({checksum(_encoded(export)), *earlier})
         return {self.name: versioned_json({**content, _CHECKSUMS: checksums}), **exports}
 
     def _checksums(self, folder: Path, exports: Iterable[str]) -> dict[str, list[str]]:
@@ -131,6 +173,10 @@ def checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
+def _encoded(content: bytes | str) -> bytes:
+    return content.encode() if isinstance(content, str) else content
+
+
 def _write_error(path: Path, error: OSError) -> OSError:
     return OSError(error.errno, f"Could not write to {path}: {error.strerror}")
 
@@ -150,7 +196,7 @@ def write_files(folder: StrPath, files: Mapping[str, bytes | str]) -> None:
         try:
             for name, content in files.items():
                 with (staging / name).open("wb") as file:
-                    file.write(content.encode() if isinstance(content, str) else content)
+                    file.write(_encoded(content))
                     file.flush()
                     os.fsync(file.fileno())
             for name in files:

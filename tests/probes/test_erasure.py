@@ -4,7 +4,7 @@ import torch
 from scipy import linalg
 
 import vitpe_interp as vi
-from tests.helpers import noise_images, small_model
+from tests.helpers import noise_images, pixels, small_model
 from tests.probes.planted import COORDINATES, Plant, row, streams, with_coordinates
 
 
@@ -51,6 +51,21 @@ def test_a_fresh_probe_is_at_chance_on_unseen_images_but_not_after_the_control(
         erased, control = (row(result, metric, condition=c, layer=layer) for c in conditions)
         assert erased.value == pytest.approx(erased.chance, abs=0.04)
         assert control.value > control.chance + 0.3
+
+
+def test_it_is_the_same_map_on_any_grid():
+    model = small_model()
+    erase = vi.ErasePosition.fit(model, noise_images(), layers=1)
+
+    def before_and_after(x):
+        caches = (model.run_with_cache(x, interventions=parts)[1] for parts in ([], erase))
+        before, after = (cache["resid_pre", 1][:, 1:].flatten(0, 1).double() for cache in caches)
+        return torch.nn.functional.pad(before, (0, 1), value=1), after
+
+    affine = torch.linalg.lstsq(*before_and_after(pixels(20))).solution
+    before, after = before_and_after(pixels(size=(28, 8)))
+    torch.testing.assert_close(after, before @ affine, atol=1e-4, rtol=0)
+    assert not torch.allclose(after, before[:, :-1], atol=1e-2)
 
 
 def test_the_control_is_seeded_and_removes_its_rank():

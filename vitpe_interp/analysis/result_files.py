@@ -28,23 +28,14 @@ def write_result(result: "Result", folder: storage.StrPath, extra: Mapping[str, 
         own = result.image_values.merge(table[keys].reset_index(names="row"), on=keys)
         tensors |= {column: torch.tensor(own[column].to_numpy()) for column in _OF_IMAGES}
         names = dict(zip(own["image"].astype(str), own["name"], strict=True))
-    packed = storage.tensor_bytes(tensors)
-    # Named by content, so that result.json alone decides which result the folder holds.
-    arrays_file = f"arrays-{storage.checksum(packed)}.safetensors"
     cells = table[list(dict.fromkeys([*keys, *COLUMNS]))].astype(object)
     content = {
         "about": result.about,
-        "arrays_file": arrays_file,
         "arrays": list(result.arrays),
         "image_names": names,
         "table": cells.where(cells.notna(), None).to_numpy().tolist(),
     }
-    exports = {"table.csv": storage.csv_text(table), **extra}
-    with storage.claim(folder) as path:
-        storage.write_files(path, {arrays_file: packed, **RECORD.files(path, content, exports)})
-        for earlier in path.glob(f"arrays-{'[0-9a-f]' * 16}.safetensors"):
-            if earlier.name != arrays_file:
-                earlier.unlink()
+    RECORD.write(folder, content, tensors, {"table.csv": storage.csv_text(table), **extra})
 
 
 def read_result(folder: storage.StrPath) -> tuple[Any, ...]:
@@ -52,10 +43,7 @@ def read_result(folder: storage.StrPath) -> tuple[Any, ...]:
     path = Path(folder).expanduser() / RECORD.name
     content = storage.read_json(path)
     try:
-        arrays_path = path.with_name(content["arrays_file"])
-        if storage.checksum(arrays_path.read_bytes()) not in arrays_path.name:
-            raise ValueError(f"{arrays_path.name} is truncated or belongs to another result")
-        stored = {key: t.numpy().copy() for key, t in storage.read_tensors(arrays_path).items()}
+        stored = {key: t.numpy() for key, t in RECORD.tensors(path.parent, content).items()}
         arrays = {ArrayKey(*key): stored[str(i)] for i, key in enumerate(content["arrays"])}
         table = tidy_table(content["table"], "models" in content["about"])
         replicates = beside_keys(table, stored["replicates"]) if "replicates" in stored else None

@@ -3,13 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, final
 
+import vitpe_interp
+from vitpe_interp import storage
 from vitpe_interp.hooks.names import Key
 from vitpe_interp.hooks.point import HookFn, HookPoint
 from vitpe_interp.hooks.value import Value
 
 Edits = Iterable[tuple[Key, HookFn]]
+
+RECORD = storage.Record("edit.json", key="tensors_file")
 
 
 class Intervention(Value, ABC):
@@ -47,6 +52,38 @@ class Intervention(Value, ABC):
     def sources(self, model: Any) -> Mapping[str, Sequence[str]]:
         """The points, by condition, that `measure` must record first, for `hook.run.sources`."""
         return {}
+
+    @classmethod
+    def load(cls, folder: storage.StrPath) -> "Intervention":
+        """Open an edit that was made by `fit`, and written by its `save`.
+
+        Args:
+            folder: The one that `save` was given.
+
+        Returns:
+            An edit of the saved kind, for the model that it was fitted to, on any device.
+
+        Example:
+            ```python
+            model.patch_features(x, interventions=vi.Intervention.load("fix/"))
+            ```
+        """
+        path = Path(folder).expanduser() / RECORD.name
+        if not path.is_file():
+            raise FileNotFoundError(
+                f"There is no {path}. Name the folder that a fitted edit's `save` wrote."
+            )
+        content = storage.read_json(path)
+        try:
+            kind = getattr(vitpe_interp, content["kind"])
+            edit: Intervention = kind._restored(content, RECORD.tensors(path.parent, content))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} does not hold a whole edit: {error}") from error
+        if not isinstance(edit, cls):
+            raise ValueError(
+                f"{path} holds {edit!r}, which is no {cls.__name__}. Use vi.Intervention.load."
+            )
+        return edit
 
     def __add__(self, other: Any) -> "Intervention":
         return Composed(flatten([self, other]))

@@ -1,7 +1,7 @@
 """Replacing part of any activation: with zeros, a mean, or its value in another run."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, Self, final
 
 import torch
@@ -15,10 +15,12 @@ from vitpe_interp.errors import NotApplicableError, require_choice
 from vitpe_interp.hooks.intervention import Edits, Intervention, Interventions
 from vitpe_interp.hooks.names import Indices, Key, indices
 from vitpe_interp.hooks.point import TOKEN_AXES, Hook
+from vitpe_interp.interventions.identity import ModelIdentity
+from vitpe_interp.interventions.saving import Fitted
 from vitpe_interp.interventions.subspace import CellStatistics, require_finite
 from vitpe_interp.model.call import with_points_of
 from vitpe_interp.precision import precise
-from vitpe_interp.region import Where, selection
+from vitpe_interp.region import Region, Where, selection
 from vitpe_interp.streaming import read_images
 from vitpe_interp.vit import HookedViT
 
@@ -107,21 +109,24 @@ class Patch(_Replacement):
 
 @final
 @dataclass(frozen=True, eq=False)
-class Ablate(_Replacement):
+class Ablate(_Replacement, Fitted):
     """Replace an activation with zeros or a mean. It takes the restrictions of `Patch`.
 
     No mean is taken over the batch, since results would then depend on its size.
 
     Args:
         to: `"zero"`, or `"mean"` for each image's own mean over its patches. `Ablate.fit` gives
-            each token's mean over a set of images.
+            each token's mean over a set of images, and only such an edit can be saved.
     """
 
-    to: Literal["zero", "mean"] | str | CacheEntries = "zero"
+    to: Literal["zero", "mean"] | str | Mapping[Any, Tensor] = "zero"
+    grid: tuple[int, int] | None = field(  # that of the means which `fit` found
+        default=None, kw_only=True, repr=False, metadata={"added_later": True}
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.to, CacheEntries):
+        if not isinstance(self.to, Mapping):
             require_choice("ablation", self.to, ("zero", "mean"))
 
     def resolve(self, model: HookedViT) -> Edits:
@@ -131,6 +136,7 @@ class Ablate(_Replacement):
                 f"{self!r} would change nothing: this model adds no position to the embedding. "
                 "AblatePE removes position of any kind."
             )
+        self.require_fitted_to(model)
         return edits
 
     @classmethod
@@ -160,13 +166,17 @@ class Ablate(_Replacement):
             size: As in `measure`, where it must be the same.
 
         Returns:
-            An `Ablate` whose `to` holds the means, as the cache of one image.
+            An `Ablate` whose `to` maps the full name of each point to its mean, as one image.
         """
-        means = _mean_activations(model, load_images(images), point, layers, interventions, size)
-        return cls(point, means, layers=layers, heads=heads, region=region, units=units)
+        images = load_images(images)
+        means, grid = _mean_activations(model, images, point, layers, interventions, size)
+        edit = cls(point, means, layers=layers, heads=heads, region=region, units=units)
+        return replace(edit, grid=grid, fitted_to=ModelIdentity.of(model, means))
 
     def _replacement(self, x: Tensor, hook: Hook) -> Tensor:
-        if isinstance(self.to, CacheEntries):
+        if self.grid not in (None, grid := hook.run.grid):
+            raise ValueError(f"{self!r} was fitted on grid {self.grid}, and this run has {grid}.")
+        if isinstance(self.to, Mapping):
             return hook.run.per_image(_recorded(self.to, x, hook), "The value of Ablate")
         if self.to == "zero":
             return x.new_zeros(())
@@ -178,6 +188,23 @@ class Ablate(_Replacement):
         n_patches = hook.run.layout.n_patches
         return x.narrow(axis, -n_patches, n_patches).float().mean(axis, keepdim=True)
 
+    def _parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        if self.grid is None or isinstance(self.to, str):
+            raise ValueError(f"{self!r} was not made by Ablate.fit, so there is nothing to save.")
+        converted: dict[str, Any] = {"to": list(self.to)}
+        if isinstance(self.region, Region):  # which may hold slices
+            cells = self.region.mask(self.grid)
+            rows, columns = (cells.any(axis).nonzero()[:, 0] for axis in (1, 0))
+            converted["region"] = {"rows": rows, "columns": columns}
+        return converted, dict(self.to)
+
+    @classmethod
+    def _from_parts(cls, settings: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        if isinstance(settings["region"], dict):
+            settings["region"] = Region(**settings["region"])
+        settings["to"] = {name: tensors[name] for name in settings["to"]}
+        return cls(**settings)
+
 
 def _mean_activations(
     model: HookedViT,
@@ -186,7 +213,7 @@ def _mean_activations(
     layers: Indices,
     interventions: Interventions,
     size: Size | None,
-) -> CacheEntries:
+) -> tuple[dict[str, Tensor], tuple[int, int]]:
     with with_points_of(model, interventions):
         points = model.points
     names = points.expand(point, layers)
@@ -207,5 +234,4 @@ def _mean_activations(
         require_finite(means[name], name)
         patches = points[name].patches(means[name], layout)
         patches.copy_((cells.mean + cells.component()[0]).view(patches.shape))
-    tensors = {name: mean.float().to(model.device) for name, mean in means.items()}
-    return CacheEntries(tensors, model, points, layout, torch.arange(layout.n_patches)[None])
+    return {name: mean.float().to(model.device) for name, mean in means.items()}, layout.grid

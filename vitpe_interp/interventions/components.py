@@ -14,6 +14,7 @@ from vitpe_interp.hooks.intervention import Intervention, Interventions, flatten
 from vitpe_interp.hooks.names import Indices
 from vitpe_interp.hooks.run import Run
 from vitpe_interp.interventions.fitted import FittedEdit, Patches, site_points
+from vitpe_interp.interventions.identity import ModelIdentity
 from vitpe_interp.interventions.subspace import cell_statistics
 from vitpe_interp.interventions.tokens import patch_indices
 from vitpe_interp.vit import HookedViT
@@ -40,7 +41,7 @@ class PatchPositionalComponent(FittedEdit):
 
     scale: float = 0.0
     moved: bool = False
-    source: tuple[Intervention, ...] | None = None
+    source: tuple[Intervention | str, ...] | None = None  # only in words, once it was saved
 
     @classmethod
     def fit(
@@ -107,10 +108,14 @@ class PatchPositionalComponent(FittedEdit):
                 present = own.component()[0]
             offset = (scale * component[order] - present).float().to(model.device)
             edit = replace(edit, fitted={**edit.fitted, name: offset})
-        return edit
+        return replace(edit, fitted_to=ModelIdentity.of(model, names))
 
     def _edited(self, patches: Patches, fitted: Float[Tensor, "patch width"]) -> Patches:
         return patches + fitted.to(patches)
 
     def _randomised(self, fitted: Tensor, basis: Float[Tensor, "width width"]) -> Tensor:
         return fitted @ basis.to(fitted)
+
+    def _parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        converted, tensors = super()._parts()
+        return converted | {"source": self.source and list(map(str, self.source))}, tensors

@@ -1,7 +1,7 @@
 """Least-squares erasure of position: LEACE (Belrose et al., 2023)."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Self, final
+from typing import Any, Literal, Self, final
 
 import torch
 from jaxtyping import Float
@@ -13,26 +13,20 @@ from vitpe_interp.data.load import load_images
 from vitpe_interp.errors import NotApplicableError, require_choice
 from vitpe_interp.hooks.intervention import Interventions
 from vitpe_interp.hooks.names import Indices
-from vitpe_interp.interventions.fitted import FittedEdit, Patches, site_points
+from vitpe_interp.interventions.fitted import Eraser, ErasingEdit, site_points
+from vitpe_interp.interventions.identity import ModelIdentity
 from vitpe_interp.interventions.subspace import CellStatistics, cell_statistics
 from vitpe_interp.model.position.scheme import grid_coordinates
 from vitpe_interp.vit import HookedViT
 
 
-class Eraser(NamedTuple):
-    """The map x − (x − mean) readᵀ write."""
-
-    mean: Float[Tensor, " width"]
-    read: Float[Tensor, "rank width"]
-    write: Float[Tensor, "rank width"]
-
-
 @final
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ErasePosition(FittedEdit):
+class ErasePosition(ErasingEdit):
     """The smallest change of the patch tokens after which no linear probe can read the target.
 
-    Chance is promised only for a linear probe of that target at that site.
+    Chance is promised only for a linear probe of that target at that site, on the grid that it was
+    fitted on. The edit itself applies on any grid.
 
     Example:
         ```python
@@ -70,7 +64,7 @@ class ErasePosition(FittedEdit):
             target: `"coordinates"` is (row, column) as two numbers, which brings `probe_r2` to
                 chance. `"row"` and `"column"` are every pattern along that axis, and `"cell"` is
                 the whole positional subspace. Only what stands above the sampling noise is erased.
-            size: As in `measure`, where it must be the same.
+            size: As in `measure`.
 
         Returns:
             The edit. Its `rank` tells how many dimensions go at each point.
@@ -96,20 +90,12 @@ class ErasePosition(FittedEdit):
             edit = replace(edit, grid=cells.layout.grid, width=width, fitted=fitted)
         if not any(edit.rank.values()):
             raise NotApplicableError(f"{edit!r} finds no linear trace of position to erase.")
-        return edit
+        return replace(edit, fitted_to=ModelIdentity.of(model, edit.fitted))
 
     @property
     def rank(self) -> dict[str, int]:
         """The number of dimensions removed at each point."""
         return {name: len(eraser.read) for name, eraser in self.fitted.items()}
-
-    def _edited(self, patches: Patches, fitted: Eraser) -> Patches:
-        mean, read, write = (part.to(patches) for part in fitted)
-        return patches - (patches - mean) @ read.T @ write
-
-    def _randomised(self, fitted: Eraser, basis: Float[Tensor, "width width"]) -> Eraser:
-        directions = basis[: len(fitted.read)].to(fitted.read, copy=True)
-        return Eraser(fitted.mean, directions, directions)
 
 
 def _target_patterns(target: str, grid: tuple[int, int]) -> Float[Tensor, "patch pattern"]:
