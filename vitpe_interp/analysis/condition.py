@@ -26,7 +26,7 @@ class Condition(Pass):
     def __init__(
         self, setup: Setup, interventions: Sequence[Intervention], metrics: Sequence[Metric]
     ) -> None:
-        self.name, self.setup, model = setup.condition, setup, setup.model
+        self.name, self.setup, self.metrics, model = setup.condition, setup, metrics, setup.model
         super().__init__(model, interventions, (), f"the condition {self.name!r}")
         with with_points_of(model, interventions):
             self.accumulators = [metric.start(setup) for metric in metrics]

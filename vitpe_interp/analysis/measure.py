@@ -84,15 +84,18 @@ def measure(
         ```
     """
     images, metrics = load_images(images), _checked_metrics(metrics)
-    chosen, models = _checked_conditions(conditions), checked_models(model, device)
+    chosen, models = checked_conditions(conditions), checked_models(model, device)
 
     def run(loaded: Mapping[str | None, HookedViT]) -> dict[Any, Result]:
         jobs = {}
         for label, each in loaded.items():
             with about_model(label):
                 jobs[label] = Measurement(each, images, metrics, chosen, seed, size)
-        stream = (batch_size, size, seed, per_image, skip_unreadable, progress)
-        skipped = _sweep(jobs, images, any(metric.fits for metric in metrics), *stream)
+        rank, n_ranks = distributed.world()
+        staged = stages(images, any(metric.fits for metric in metrics), seed)
+        mine = {stage: order[rank::n_ranks] for stage, order in staged.items()}
+        stream = (batch_size, size, per_image, skip_unreadable, progress)
+        skipped = show_images(jobs, images, mine, *stream)
         return {label: job.result(skipped, per_image) for label, job in jobs.items()}
 
     live = {label: each for label, each in models.items() if isinstance(each, HookedViT)}
@@ -103,28 +106,26 @@ def measure(
     return results.get(None) or Result.from_models({str(label): results[label] for label in models})
 
 
-def _sweep(
+def show_images(
     jobs: Mapping[str | None, Measurement],
     images: Images,
-    fits: bool,
+    orders: Mapping[Stage, np.ndarray],
     batch_size: int | None,
     size: Size | None,
-    seed: int,
     per_image: bool,
     skip_unreadable: bool,
     progress: bool,
 ) -> list[str]:
-    """Show every image to every job. Returns the names of those that were skipped."""
+    """Show this process's images of each stage to every job. Returns all skipped files' names."""
     conditions = [condition for job in jobs.values() for condition in job.conditions]
     batch_size = min(each.batch_size() for each in conditions) if batch_size is None else batch_size
-    models, (rank, n_ranks) = [job.model for job in jobs.values()], distributed.world()
+    models = [job.model for job in jobs.values()]
     skipped: list[str] = []
     on_unreadable = skipped.append if skip_unreadable else None
-    with progress_bar(len(range(rank, len(images), n_ranks)), "Measuring", progress) as bar:
-        for stage, order in stages(images, fits, seed).items():
-            if fits and stage == "test":
+    with progress_bar(sum(map(len, orders.values())), "Measuring", progress) as bar:
+        for stage, mine in orders.items():
+            if "fit" in orders and stage == "test":
                 solve_together(conditions)
-            mine = order[rank::n_ranks]
             for xs, batch in shared_batches(models, images, batch_size, mine, on_unreadable, size):
                 for (label, job), x in zip(jobs.items(), xs, strict=True):
                     with about_model(label):
@@ -187,7 +188,7 @@ def _checked_metrics(metrics: Metric | Sequence[Metric] | None) -> list[Metric]:
     return listed  # type: ignore[return-value]
 
 
-def _checked_conditions(conditions: Mapping[str, Interventions] | None) -> dict[str, Composed]:
+def checked_conditions(conditions: Mapping[str, Interventions] | None) -> dict[str, Composed]:
     conditions = {"intact": []} if conditions is None else conditions
     if not isinstance(conditions, Mapping) or not all(isinstance(n, str) and n for n in conditions):
         raise TypeError(

@@ -31,7 +31,7 @@ class Measurement:
         seed: int,
         size: Size | None,
     ) -> None:
-        self.model, self.images, self.metrics = model, images, metrics
+        self.model, self.images = model, images
         self.conditions = [
             Condition(Setup(model, images, name, tuple(conditions), seed, size), c.parts, metrics)
             for name, c in conditions.items()
@@ -58,7 +58,7 @@ class Measurement:
         sources = [
             ((condition.name, *metric.labels), accumulator)
             for condition in self.conditions
-            for metric, accumulator in zip(self.metrics, condition.accumulators, strict=True)
+            for metric, accumulator in zip(condition.metrics, condition.accumulators, strict=True)
         ]
         findings = [(*where, found) for where, each in sources for found in each.finish()]
         about = self._about | {"n_images": len(self.images) - len(skipped), "skipped": skipped}

@@ -1,0 +1,1 @@
+"""Auditing the positional bias of patch features."""

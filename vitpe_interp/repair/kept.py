@@ -1,0 +1,83 @@
+"""What a condition keeps of the first condition's features: variance, and nearest photos."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import final
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+from torch.nn import functional as F
+
+from vitpe_interp.metrics.activation import N_GROUPS, Activation
+from vitpe_interp.metrics.base import Accumulator, Array, Row, Setup, SiteMetric
+from vitpe_interp.metrics.intervals import jackknife
+from vitpe_interp.precision import precise
+from vitpe_interp.repair.pairs import units_of
+
+_N_NEIGHBOURS = 5
+_MOST_IMAGES = 1000  # among which neighbours are sought, since each one's mean feature is held
+
+
+@final
+@dataclass(frozen=True)
+class Kept(SiteMetric):
+    """`variance_kept` and `neighbour_agreement`. Both are 1 under the first condition."""
+
+    def start(self, setup: Setup) -> Accumulator:
+        return _Kept(self.points(setup.model), setup)
+
+
+class _Kept(Accumulator):
+    def __init__(self, points: list[str], setup: Setup) -> None:
+        self.first = None if setup.condition == setup.conditions[0] else setup.conditions[0]
+        super().__init__(points, {} if self.first is None else {self.first: points})
+        self.layer, self.units = setup.model.points[points[0]].block, units_of(setup.images)
+        places = np.random.default_rng(setup.seed).permutation(len(setup.images))
+        self.is_held = torch.from_numpy(places < _MOST_IMAGES)
+
+    def update(self, activation: Activation) -> None:
+        first = activation if self.first is None else activation.under(self.first)
+        sides = precise(torch.stack([activation.patches, first.patches], 1))
+        means = sides.mean(2)
+        self.tally.add_by_group("means", means, activation)
+        self.tally.add_by_group("squares", sides.square().mean(2), activation)
+        ids = activation.batch.ids.cpu()
+        for name, values in (("ids", ids), ("means", means.float().cpu())):
+            if (is_held := self.is_held[ids]).any():
+                self.tally.kept.setdefault(name, []).append(values[is_held])
+
+    def finish(self) -> Iterator[Row | Array]:
+        sums = (*self.tally.by_group("means"), self.tally.by_group("squares")[1])
+        kept = jackknife(_variance_ratio, *sums)
+        yield Row("variance_kept", kept, self.tally.count("means"), self.layer)
+        yield self._agreement()
+
+    def _agreement(self) -> Row:
+        """The share of a photo's nearest photos that are among its nearest under the first."""
+        ids, order = torch.cat(self.tally.kept["ids"]).sort()
+        units = torch.from_numpy(self.units[ids.numpy()])
+        is_other = units[:, None] != units
+        n_others = is_other.sum(1)
+        n_nearest = min(_N_NEIGHBOURS, max(1, int(n_others.min()) // 4))
+        sides = torch.cat(self.tally.kept["means"])[order].unbind(1)
+        here, there = (_nearest(means, is_other, n_nearest) for means in sides)
+        shares, groups = ((here & there).sum(1) / n_nearest).numpy(), units.numpy() % N_GROUPS
+        counts, totals = (np.bincount(groups, weights, N_GROUPS) for weights in (None, shares))
+        agreement = jackknife(lambda count, total: total / count, counts, totals).clip(0, 1)
+        chance = float((n_nearest / n_others.clamp(min=1)).mean())
+        return Row("neighbour_agreement", agreement, len(ids), self.layer, chance=chance)
+
+
+def _variance_ratio(count: float, means: np.ndarray, squares: np.ndarray) -> float:
+    here, first = (squares / count - (means / count) ** 2).sum(1)
+    return float(here / first)
+
+
+def _nearest(
+    means: Float[Tensor, "image width"], is_other: Bool[Tensor, "image image"], n: int
+) -> Bool[Tensor, "image image"]:
+    unit = F.normalize(means.double(), dim=-1)
+    nearest = (unit @ unit.T).masked_fill(~is_other, -torch.inf).topk(n).indices
+    return torch.zeros_like(is_other).scatter(1, nearest, True)
