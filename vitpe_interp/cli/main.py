@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import cyclopts
 
+from vitpe_interp.cli.debias import debias
 from vitpe_interp.cli.report import report
 from vitpe_interp.cli.study import study
 from vitpe_interp.cli.train import train
@@ -17,6 +18,7 @@ app = cyclopts.App(
     suppress_keyboard_interrupt=False,
 )
 app.command(report)
+app.command(debias)
 app.command(train)
 app.command(study)
 

@@ -1,12 +1,8 @@
 """`vitpe-interp report`."""
 
-import re
 from pathlib import Path
-from typing import Annotated
 
-from cyclopts import Parameter
-
-_Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
+from vitpe_interp.cli.options import Flag, require_seed, sides
 
 
 def report(
@@ -20,8 +16,8 @@ def report(
     size: str | None = None,
     batch_size: int | None = None,
     device: str | None = None,
-    fast: _Flag = False,
-    skip_unreadable: _Flag = False,
+    fast: Flag = False,
+    skip_unreadable: Flag = False,
     seed: int = 0,
 ) -> None:
     """Measure how one model or several use position, and write report.html and table.csv.
@@ -48,8 +44,7 @@ def report(
     from vitpe_interp.distributed import is_main
     from vitpe_interp.reports import report as reports
 
-    if seed < 0:
-        raise ValueError(f"--seed must be 0 or more, not {seed}.")
+    require_seed(seed)
     with reports.reserve(out):  # before the images are fetched
         written = reports.report(
             models or reports.DEFAULT_MODEL,
@@ -59,16 +54,10 @@ def report(
             out,
             device=device,
             fast=fast,
-            size=None if size is None else _sides(size),
+            size=None if size is None else sides(size),
             batch_size=batch_size,
             seed=seed,
             skip_unreadable=skip_unreadable,
         )
     if is_main():
         print(written)
-
-
-def _sides(size: str) -> tuple[int, int]:
-    if not (found := re.fullmatch(r"(\d+)(?:[x×](\d+))?", size)):
-        raise ValueError(f"--size is one number or HEIGHTxWIDTH, such as 224x336, not {size!r}.")
-    return int(found[1]), int(found[2] or found[1])

@@ -28,6 +28,7 @@ class Section:
         figures: Figures, or an axes of each. They sit side by side where there is room.
         tables: Shown without their index. Floats get three decimals, and missing cells a dash.
         note: Small print under them: how to read the figures, or how they were made.
+        code: Lines to copy. They come before the note.
     """
 
     heading: str
@@ -35,10 +36,14 @@ class Section:
     figures: Sequence[Figure | Axes] = ()
     tables: Sequence[pd.DataFrame] = ()
     note: str = ""
+    code: str = ""
 
 
 def render_page(
-    title: str, sections: Sequence[Section], facts: Mapping[str, object] | None = None
+    title: str,
+    sections: Sequence[Section],
+    facts: Mapping[str, object] | None = None,
+    lead: Section | None = None,
 ) -> str:
     """One HTML file with its figures inside. It has no script and makes no request.
 
@@ -46,8 +51,10 @@ def render_page(
         title: The page's heading.
         sections: Its parts, in order.
         facts: Short entries under the heading, such as `{"Model": ..., "Images": ...}`.
+        lead: A part that comes before even those. Its heading is set as the page's first sentence.
     """
-    return _template("page.html.jinja").render(title=title, sections=sections, facts=facts or {})
+    page = _template("page.html.jinja")
+    return page.render(title=title, sections=sections, facts=facts or {}, lead=lead)
 
 
 def render_table(table: pd.DataFrame, caption: str = "") -> str:

@@ -1,0 +1,112 @@
+"""The page of `vitpe-interp debias`: the verdict and the pictures, then the numbers and the use."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from vitpe_interp.analysis.result import Result
+from vitpe_interp.data.images import Images
+from vitpe_interp.hooks.intervention import Interventions
+from vitpe_interp.interventions.debias import BLACK_RANK, Debias
+from vitpe_interp.interventions.fitted import Eraser
+from vitpe_interp.interventions.saving import AFFINE_FILE
+from vitpe_interp.reports.debias_text import cautions, summary_table, verdict
+from vitpe_interp.reports.page import omissions
+from vitpe_interp.reports.wording import image_facts
+from vitpe_interp.vit import HookedViT
+from vitpe_interp.viz.features import patch_matches, pca_rgb
+from vitpe_interp.viz.page import Section, render_page
+
+_N_PICTURES = 6
+
+THREE_LINES = f"""\
+from safetensors.torch import load_file
+fix = load_file("fix/{AFFINE_FILE}")
+features = features @ fix["weight"].T + fix["bias"]"""
+
+
+def debias_page(model: HookedViT, held_out: Images, fix: Debias, result: Result) -> str:
+    """report.html, for the audit of `fix` on `held_out`."""
+    about = result.about
+    facts = {"Model": about["model"], **image_facts(about)}
+    facts["Images"] = (
+        f"Fitted on {about['n_fitting_images']:,} and tested on {about['n_images']:,} others, from "
+        f"{about['images']}"
+    )
+    sections = [
+        _numbers(result, fix),
+        _use(model, fix),
+        *omissions(result, about["left_out"]),
+    ]
+    title = f"Positional bias in {about['provenance'].get('source', 'a Vision Transformer')}"
+    return render_page(title, sections, facts, lead=_pictures(model, held_out, fix, result))
+
+
+def _pictures(model: HookedViT, held_out: Images, fix: Debias, result: Result) -> Section:
+    flips = result.per_image.query("metric == 'flip_match'")
+    by_image = flips.pivot(index="image", columns="condition", values="value")
+    gains = by_image["fixed"] - by_image["raw"]
+    typical = int((gains - gains.median()).abs().idxmin())
+    shown = np.random.default_rng(result.about["seed"]).permutation(len(held_out))[:_N_PICTURES]
+    one, several = (
+        model.preprocess(held_out[at], result.about["size"]) for at in ([typical], shown)
+    )
+    both: dict[str, Interventions] = {"Raw": [], "Fixed": fix}
+    removed = {"What is removed": _complement(fix)} if fix.rank else {}
+    return Section(
+        verdict(result, fix),
+        cautions(result),
+        figures=[patch_matches(model, one, both), pca_rgb(model, several, both | removed)],
+        note="First, each patch of a photo looks for its nearest patch in the mirror image. Of the "
+        "tested photos, this is the one that the fix changes by the median amount. Below it, "
+        "photos are taken at random, and the three main components of each one's features are "
+        "shown as red, green and blue. Position looks like a smooth wash that ignores the content.",
+    )
+
+
+def _complement(fix: Debias) -> Debias:
+    """The edit that keeps only what `fix` removes."""
+    ((name, eraser),) = fix.fitted.items()
+    identity = torch.eye(fix.width).to(fix.weight)
+    return replace(fix, fitted={name: Eraser(eraser.mean, fix.weight, identity)})
+
+
+def _numbers(result: Result, fix: Debias) -> Section:
+    return Section(
+        "The tests",
+        [
+            "A feature is the vector that the model gives a patch, and a match is the patch whose "
+            "feature is nearest by cosine. Shift matches two crops of a photo, a quarter of the "
+            "side apart, and flip matches a photo with its mirror image: higher is better. Same "
+            "place matches two unrelated photos, each rolled by a random offset so that they share "
+            "no layout, and counts the matches that land within one cell of where they started. "
+            "The probe is a linear map that reads a patch's row and column from its feature. With "
+            "no bias, both of those are 0.",
+            "The last rows say what is left of the raw features: their variance, and the share of "
+            "each photo's five nearest photos, by mean feature, that stay the same.",
+        ],
+        tables=[summary_table(result)],
+        note=f"Fixed removes the {fix.rank} directions that were found on the other photos. Black "
+        f"image removes the top {BLACK_RANK} directions of a black image's features, as INSID3 "
+        f"does (arXiv 2603.28480). Random removes {fix.rank} random directions, as a control. "
+        "Ranges are 95% intervals over photos, and the last column's are paired. table.csv holds "
+        "every number.",
+    )
+
+
+def _use(model: HookedViT, fix: Debias) -> Section:
+    where = "the final norm" if fix.site == "ln_final_out" else "the last block, with no norm"
+    prefix = model.cfg.n_prefix
+    leave_out = f" Leave out the {prefix} before the patches." if prefix > 1 else ""
+    leave_out = " Leave out the class token." if prefix == 1 else leave_out
+    return Section(
+        "Using the fix",
+        [
+            "The fix is one affine map, which holds at any image size. With transformers, timm or "
+            f"any other code, apply it to this model's tokens after {where}.{leave_out}"
+        ],
+        code=THREE_LINES,
+        note="With vitpe_interp, it is "
+        'model.patch_features(x, interventions=vi.Intervention.load("fix")).',
+    )
