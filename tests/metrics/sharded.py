@@ -28,6 +28,11 @@ def measure(n_images):
 # Neither count divides evenly, and with 5 one process has no validation or test image.
 COUNTS = (37, 5)
 
+
+def audit():
+    return vi.audit(small_model(n_layers=1), noise_images(14), {"raw": [], "no PE": vi.AblatePE()})
+
+
 if __name__ == "__main__":
     rank = int(os.environ["RANK"])
     own_model = small_model(seed=rank)
@@ -52,3 +57,4 @@ if __name__ == "__main__":
         assert vi.measure(own_model, noise_images()).table.n_images.eq(40).all()
     for count in COUNTS:
         measure(count).save(f"{sys.argv[1]}/{count}")
+    audit().save(f"{sys.argv[1]}/audit")

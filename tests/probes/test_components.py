@@ -115,12 +115,13 @@ def test_fitted_edits_spare_prefix_tokens_and_refuse_other_shapes(kind):
     )
     assert torch.equal(intact[:, :3], edited[:, :3])
     assert (intact != edited)[:, 3:].any(-1).all()
+    bound = edit
     if kind is vi.ErasePosition:  # which holds on any grid, unless its vectors run over the keys
         clear = vi.ScalePE(10)
-        edit = kind.fit(model, images, site="attn_scores", layers=0, interventions=clear)
+        bound = kind.fit(model, images, site="attn_scores", layers=0, interventions=clear)
     with pytest.raises(ValueError, match=r"grid \(3, 4\), and this run has \(4, 3\)"):
-        model(pixels(size=(16, 12)), interventions=edit)
-    with pytest.raises(ValueError, match=r"width 32, not 16|d_model is 16, not 32"):
+        model(pixels(size=(16, 12)), interventions=bound)
+    with pytest.raises(ValueError, match="width 32, not 16"):
         small_model(d_model=16)(pixels(), interventions=edit)
     with pytest.raises(ValueError, match="needs a token axis"):
         kind.fit(model, images, site="input")

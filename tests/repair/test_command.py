@@ -98,3 +98,11 @@ def test_the_verdict_follows_what_the_edit_does(edit, words):
     photos = replace(IMAGES[:40], raw_labels=None)
     result = vi.audit(model, photos, {"raw": planted, "fixed": [planted, edit(fix)]})
     assert words in verdict(result, fix)
+
+
+def test_few_photos_do_not_pass_for_no_bias():
+    model, planted, fix = biased()
+    photos = replace(IMAGES[:4], raw_labels=None)
+    result = vi.audit(model, photos, {"raw": planted, "fixed": planted})
+    wide = result.table.assign(low=-1.0, high=2.0)
+    assert "the fix does not remove it" in verdict(replace(result, table=wide), fix)

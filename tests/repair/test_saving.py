@@ -98,6 +98,15 @@ def test_a_model_with_other_settings_or_slightly_other_weights_is_refused():
     features(fix.for_any_model(), blind)
 
 
+@pytest.mark.parametrize("weight", ["W_Q", "W_O"])
+def test_a_change_to_one_head_is_noticed(weight):
+    model = copy.deepcopy(MODEL)
+    with torch.no_grad():
+        getattr(model.blocks[0].attn, weight)[0].mul_(1.1)
+    with pytest.raises(ValueError, match=r"its weight blocks\.0\.attn"):
+        features(fitted("fix"), model)
+
+
 def test_the_pooling_counts_only_for_an_edit_inside_it():
     model = small_model(**ENCODERS["siglip"])
     outside, inside = (vi.Ablate.fit(model, IMAGES, at) for at in ("embed", "pool.hook_weights"))

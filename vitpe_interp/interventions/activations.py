@@ -108,6 +108,14 @@ class Patch(_Replacement):
 
 
 @final
+class _Means(dict[str, Tensor]):
+    """What `Ablate.fit` found, by the full name of each point."""
+
+    def __repr__(self) -> str:
+        return "<fitted means>"
+
+
+@final
 @dataclass(frozen=True, eq=False)
 class Ablate(_Replacement, Fitted):
     """Replace an activation with zeros or a mean. It takes the restrictions of `Patch`.
@@ -170,7 +178,7 @@ class Ablate(_Replacement, Fitted):
         """
         images = load_images(images)
         means, grid = _mean_activations(model, images, point, layers, interventions, size)
-        edit = cls(point, means, layers=layers, heads=heads, region=region, units=units)
+        edit = cls(point, _Means(means), layers=layers, heads=heads, region=region, units=units)
         return replace(edit, grid=grid, fitted_to=ModelIdentity.of(model, means))
 
     def _replacement(self, x: Tensor, hook: Hook) -> Tensor:
@@ -202,7 +210,7 @@ class Ablate(_Replacement, Fitted):
     def _from_parts(cls, settings: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
         if isinstance(settings["region"], dict):
             settings["region"] = Region(**settings["region"])
-        settings["to"] = {name: tensors[name] for name in settings["to"]}
+        settings["to"] = _Means({name: tensors[name] for name in settings["to"]})
         return cls(**settings)
 
 

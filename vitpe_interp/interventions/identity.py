@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from vitpe_interp.fingerprint import settings_of
 from vitpe_interp.vit import HookedViT
 
-_N_SAMPLES = 64  # of each weight
+# Where each weight is sampled. Golden steps reach all rows and columns, and even ones would not.
+_PLACES = [step * (5**0.5 - 1) / 2 % 1 for step in range(64)]
 _ROUNDING = 2**-7  # twice that of bfloat16, the coarsest float that a model is kept in
 _SMALLEST = 2**-23  # likewise for the numbers of float16 that are nearest to zero
 
@@ -86,9 +87,10 @@ def _sampled(model: HookedViT, with_pooling: bool) -> ModelIdentity:
     skipped = ("head.", "projection.", *(() if with_pooling else ("pool.",)))
     named: list[tuple[str, nn.Parameter]] = sorted(model.named_parameters())
     weights = {name: w for name, w in named if w.numel() and not name.startswith(skipped)}
-    # Multiples of a large prime fall in all rows and columns, which an even stride does not.
-    places = torch.arange(_N_SAMPLES, device=model.device) * (2**31 - 1)
-    samples = [w.detach().flatten()[places % w.numel()].float() for w in weights.values()]
+    samples = [
+        weight.detach().flatten()[[int(share * weight.numel()) for share in _PLACES]].float()
+        for weight in weights.values()
+    ]
     settings = {name: v for name, v in settings_of(model.cfg).items() if name not in _IGNORED}
     return ModelIdentity(
         source=str(model.cfg.provenance.get("source", model)),

@@ -57,16 +57,15 @@ class _Kept(Accumulator):
     def _agreement(self) -> Row:
         """The share of a photo's nearest photos that are among its nearest under the first."""
         ids, order = torch.cat(self.tally.kept["ids"]).sort()
-        units = torch.from_numpy(self.units[ids.numpy()])
-        is_other = units[:, None] != units
-        n_others = is_other.sum(1)
-        n_nearest = min(_N_NEIGHBOURS, max(1, int(n_others.min()) // 4))
+        n_others = max(1, len(ids) - 1)
+        n_nearest = min(_N_NEIGHBOURS, max(1, n_others // 4))
         sides = torch.cat(self.tally.kept["means"])[order].unbind(1)
-        here, there = (_nearest(means, is_other, n_nearest) for means in sides)
-        shares, groups = ((here & there).sum(1) / n_nearest).numpy(), units.numpy() % N_GROUPS
+        here, there = (_nearest(means, n_nearest) for means in sides)
+        shares = ((here & there).sum(1) / n_nearest).numpy()
+        groups = self.units[ids.numpy()] % N_GROUPS
         counts, totals = (np.bincount(groups, weights, N_GROUPS) for weights in (None, shares))
         agreement = jackknife(lambda count, total: total / count, counts, totals).clip(0, 1)
-        chance = float((n_nearest / n_others.clamp(min=1)).mean())
+        chance = n_nearest / n_others
         return Row("neighbour_agreement", agreement, len(ids), self.layer, chance=chance)
 
 
@@ -75,9 +74,7 @@ def _variance_ratio(count: float, means: np.ndarray, squares: np.ndarray) -> flo
     return float(here / first)
 
 
-def _nearest(
-    means: Float[Tensor, "image width"], is_other: Bool[Tensor, "image image"], n: int
-) -> Bool[Tensor, "image image"]:
+def _nearest(means: Float[Tensor, "image width"], n: int) -> Bool[Tensor, "image image"]:
     unit = F.normalize(means.double(), dim=-1)
-    nearest = (unit @ unit.T).masked_fill(~is_other, -torch.inf).topk(n).indices
-    return torch.zeros_like(is_other).scatter(1, nearest, True)
+    cosines = (unit @ unit.T).fill_diagonal_(-torch.inf)
+    return torch.zeros_like(cosines, dtype=torch.bool).scatter(1, cosines.topk(n).indices, True)

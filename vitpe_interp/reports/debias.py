@@ -43,7 +43,7 @@ class Debiased:
 
     def __repr__(self) -> str:
         sentences = [verdict(self.result, self.fix), *cautions(self.result)]
-        table = summary_table(self.result, intervals=False).map(ascii_symbols).set_index("")
+        table = summary_table(self.result).map(ascii_symbols).set_index("")
         notes = [f"Skipped: {name}" for name in self.result.skipped]
         parts = [
             *(textwrap.fill(sentence, 100) for sentence in sentences),

@@ -61,7 +61,8 @@ def _pictures(model: HookedViT, held_out: Images, fix: Debias, result: Result) -
         note="First, each patch of a photo looks for its nearest patch in the mirror image. Of the "
         "tested photos, this is the one that the fix changes by the median amount. Below it, "
         "photos are taken at random, and the three main components of each one's features are "
-        "shown as red, green and blue. Position looks like a smooth wash that ignores the content.",
+        "shown as red, green and blue. Position shows as a pattern that ignores the content, such "
+        "as a smooth wash.",
     )
 
 
@@ -90,21 +91,19 @@ def _numbers(result: Result, fix: Debias) -> Section:
         note=f"Fixed removes the {fix.rank} directions that were found on the other photos. Black "
         f"image removes the top {BLACK_RANK} directions of a black image's features, as INSID3 "
         f"does (arXiv 2603.28480). Random removes {fix.rank} random directions, as a control. "
-        "Ranges are 95% intervals over photos, and the last column's are paired. table.csv holds "
-        "every number.",
+        "Ranges are paired 95% intervals over photos. table.csv holds every number, with its own "
+        "interval.",
     )
 
 
 def _use(model: HookedViT, fix: Debias) -> Section:
     where = "the final norm" if fix.site == "ln_final_out" else "the last block, with no norm"
-    prefix = model.cfg.n_prefix
-    leave_out = f" Leave out the {prefix} before the patches." if prefix > 1 else ""
-    leave_out = " Leave out the class token." if prefix == 1 else leave_out
+    which = f"tokens from index {model.cfg.n_prefix} on" if model.cfg.n_prefix else "tokens"
     return Section(
-        "Using the fix",
+        "How the fix is applied",
         [
-            "The fix is one affine map, which holds at any image size. With transformers, timm or "
-            f"any other code, apply it to this model's tokens after {where}.{leave_out}"
+            "The fix is one affine map, which holds at any image size. In transformers, timm or "
+            f"any other code, the features that it takes are this model's {which}, after {where}."
         ],
         code=THREE_LINES,
         note="With vitpe_interp, it is "

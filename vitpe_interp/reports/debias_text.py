@@ -6,7 +6,7 @@ import pandas as pd
 
 from vitpe_interp.analysis.result import Result
 from vitpe_interp.interventions.debias import Debias
-from vitpe_interp.reports.wording import MIN_IMAGES, gap_with_interval, with_interval
+from vitpe_interp.reports.wording import MIN_IMAGES, gap_with_interval
 
 _MIN_CHANGE = 0.01  # a share that moves by less has not moved enough to matter
 _MIN_BIAS = 0.02  # likewise for the same-place excess
@@ -34,11 +34,12 @@ def verdict(result: Result, fix: Debias) -> str:
     raw, fixed = (_rows(result, name) for name in ("raw", "fixed"))
     change = result.compare("fixed", "raw").set_index("metric")
     tests = change.loc[change.index.intersection(list(_IN_WORDS))].sort_values("value")
-    # Without an interval, a comparison with NaN is false, and the value alone decides.
-    losses = tests[(tests["value"] < -_MIN_CHANGE) & ~(tests["high"] >= 0)]
-    gains = tests[(tests["value"] > _MIN_CHANGE) & ~(tests["low"] <= 0)]
     before, after = (rows["same_place_excess"] for rows in (raw, fixed))
-    is_biased = before.value > _MIN_BIAS and not before.low <= 0
+    # On a few photos nothing is clear, which must not pass for no bias or no harm.
+    by_value_alone = bool(cautions(result))
+    losses = tests[(tests["value"] < -_MIN_CHANGE) & ((tests["high"] < 0) | by_value_alone)]
+    gains = tests[(tests["value"] > _MIN_CHANGE) & ((tests["low"] > 0) | by_value_alone)]
+    is_biased = before.value > _MIN_BIAS and (before.low > 0 or by_value_alone)
 
     def moved(metric: str, way: str) -> str:
         now, then = fixed[metric].value, raw[metric].value
@@ -71,26 +72,21 @@ def cautions(result: Result) -> list[str]:
         return []
     return [
         "This is a rough guide, since it was tested on only a few distinct photos. Pass about 200 "
-        "of your own with --images, for a better fix and for numbers with intervals."
+        "of your own with --images, for a better fix and surer numbers."
     ]
 
 
-def summary_table(result: Result, intervals: bool = True) -> pd.DataFrame:
-    """A row for each test and a column for each condition; with `intervals`, the change too."""
-    by_condition = {name: _rows(result, name) for name in result.about["conditions"]}
+def summary_table(result: Result) -> pd.DataFrame:
+    """A row for each test, and a column for each condition. The last is what the fix changes."""
+    by_condition = {name.capitalize(): _rows(result, name) for name in result.about["conditions"]}
     change = {row.metric: row for row in result.compare("fixed", "raw").itertuples()}
-    lines = []
-    for metric, (title, style) in _ROWS.items():
-        if metric in change:
-            line = {"": title}
-            for name, rows in by_condition.items():
-                row = rows[metric]
-                plain = format(row.value, "z" + style)
-                line[name.capitalize()] = with_interval(row, style) if intervals else plain
-            if intervals:
-                line["Fixed less raw"] = gap_with_interval(change[metric], style, "+")
-            lines.append(line)
-    return pd.DataFrame(lines)
+    return pd.DataFrame(
+        {"": title}
+        | {name: format(rows[metric].value, "z" + style) for name, rows in by_condition.items()}
+        | {"Fixed less raw": gap_with_interval(change[metric], style, "+")}
+        for metric, (title, style) in _ROWS.items()
+        if metric in change
+    )
 
 
 def _rows(result: Result, condition: str) -> dict[Any, Any]:

@@ -24,7 +24,7 @@ _MOST_PICTURES = 16
 _CLIPPED = 1  # per cent of a component's values at each end, so that outliers do not set the scale
 _SIDE = 2.4  # inches of a picture's width
 _GAP = 0.06  # between two matched pictures, as a share of their width
-_RIGHT, _WRONG = "#56B4E9", "#D55E00"
+_RIGHT, _WRONG = "#56B4E9", "#F0149B"  # orange would be lost on wood and skin
 _GOLDEN = (5**0.5 - 1) / 2
 
 
