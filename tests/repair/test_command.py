@@ -29,10 +29,10 @@ def test_it_writes_the_fix_that_it_tested_on_other_photos(capsys):
     assert re.search(r"Skipped: \S*cut\.png", capsys.readouterr().out)
     fix, result = vi.Intervention.load("debias/fix"), vi.Result.load("debias")
     photos, model = vi.load_images("photos"), vi.HookedViT.from_pretrained("<b>")
-    tested = set(result.per_image["name"])
-    others = photos[[name not in tested and "cut" not in name for name in photos.names]]
-    assert len(tested) == len(others) == 20
-    assert (vi.Debias.fit(model, others, rank=3).weight - fix.weight).abs().max() < 1e-5
+    fitting, tested = photos[["cut" not in name for name in photos.names]].split(0.5)
+    assert (vi.Debias.fit(model, fitting, rank=3).weight - fix.weight).abs().max() < 1e-5
+    again = vi.audit(model, tested, {"raw": [], "fixed": fix}).table["value"]
+    assert result.table["value"][: len(again)].tolist() == pytest.approx(again.tolist(), abs=1e-5)
     assert list(result.about["conditions"]) == ["raw", "fixed", "black image", "random"]
     page = Path("debias/report.html").read_text("utf-8")
     assert "<b>" not in page

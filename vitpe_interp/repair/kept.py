@@ -34,8 +34,8 @@ class _Kept(Accumulator):
         self.first = None if setup.condition == setup.conditions[0] else setup.conditions[0]
         super().__init__(points, {} if self.first is None else {self.first: points})
         self.layer, self.units = setup.model.points[points[0]].block, units_of(setup.images)
-        places = np.random.default_rng(setup.seed).permutation(len(setup.images))
-        self.is_held = torch.from_numpy(places < _MOST_IMAGES)
+        order = np.random.default_rng(setup.seed).permutation(len(setup.images))
+        self.held = torch.from_numpy(np.sort(order[:_MOST_IMAGES]))
 
     def update(self, activation: Activation) -> None:
         first = activation if self.first is None else activation.under(self.first)
@@ -43,10 +43,15 @@ class _Kept(Accumulator):
         means = sides.mean(2)
         self.tally.add_by_group("means", means, activation)
         self.tally.add_by_group("squares", sides.square().mean(2), activation)
-        ids = activation.batch.ids.cpu()
-        for name, values in (("ids", ids), ("means", means.float().cpu())):
-            if (is_held := self.is_held[ids]).any():
-                self.tally.kept.setdefault(name, []).append(values[is_held])
+        # One block for all: a small tensor kept from each batch would fragment the heap.
+        if "held" not in self.tally.sums:
+            self.tally.start("held", (len(self.held), *means.shape[1:]), like=means)
+            self.tally.start("seen", (len(self.held),), like=means)
+        slots, rows = (
+            (self.held[:, None] == activation.batch.ids.cpu()).nonzero().to(means.device).T
+        )
+        self.tally.sums["held"][slots] = means[rows]
+        self.tally.sums["seen"][slots] = 1
 
     def finish(self) -> Iterator[Row | Array]:
         sums = (*self.tally.by_group("means"), self.tally.by_group("squares")[1])
@@ -56,10 +61,11 @@ class _Kept(Accumulator):
 
     def _agreement(self) -> Row:
         """The share of a photo's nearest photos that are among its nearest under the first."""
-        ids, order = torch.cat(self.tally.kept["ids"]).sort()
+        is_seen = self.tally.sums["seen"].cpu() > 0  # and not skipped as unreadable
+        ids = self.held[is_seen]
         n_others = max(1, len(ids) - 1)
         n_nearest = min(_N_NEIGHBOURS, max(1, n_others // 4))
-        sides = torch.cat(self.tally.kept["means"])[order].unbind(1)
+        sides = self.tally.sums["held"].cpu()[is_seen].unbind(1)
         here, there = (_nearest(means, n_nearest) for means in sides)
         shares = ((here & there).sum(1) / n_nearest).numpy()
         groups = self.units[ids.numpy()] % N_GROUPS
@@ -75,6 +81,6 @@ def _variance_ratio(count: float, means: np.ndarray, squares: np.ndarray) -> flo
 
 
 def _nearest(means: Float[Tensor, "image width"], n: int) -> Bool[Tensor, "image image"]:
-    unit = F.normalize(means.double(), dim=-1)
+    unit = F.normalize(means, dim=-1)
     cosines = (unit @ unit.T).fill_diagonal_(-torch.inf)
     return torch.zeros_like(cosines, dtype=torch.bool).scatter(1, cosines.topk(n).indices, True)

@@ -91,7 +91,7 @@ def debias(
         except NotApplicableError as error:
             left_out["The black-image projection"] = str(error)
         conditions["random"] = fix.control(seed)
-        result = audit(model, held_out, conditions, per_image=True, **options)
+        result = audit(model, held_out, conditions, **options)
         about = {"n_fitting_images": len(fitting), "skipped": skipped}
         about["left_out"] = result.about["left_out"] | left_out
         result = replace(result, about={**result.about, **about})

@@ -4,6 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn import functional as F
 
 from vitpe_interp.analysis.result import Result
 from vitpe_interp.data.images import Images
@@ -11,6 +14,7 @@ from vitpe_interp.hooks.intervention import Interventions
 from vitpe_interp.interventions.debias import BLACK_RANK, Debias
 from vitpe_interp.interventions.fitted import Eraser
 from vitpe_interp.interventions.saving import AFFINE_FILE
+from vitpe_interp.model.network import Pixels
 from vitpe_interp.reports.debias_text import cautions, summary_table, verdict
 from vitpe_interp.reports.page import omissions
 from vitpe_interp.reports.wording import image_facts
@@ -44,26 +48,35 @@ def debias_page(model: HookedViT, held_out: Images, fix: Debias, result: Result)
 
 
 def _pictures(model: HookedViT, held_out: Images, fix: Debias, result: Result) -> Section:
-    flips = result.per_image.query("metric == 'flip_match'")
-    by_image = flips.pivot(index="image", columns="condition", values="value")
-    gains = by_image["fixed"] - by_image["raw"]
-    typical = int((gains - gains.median()).abs().idxmin())
     shown = np.random.default_rng(result.about["seed"]).permutation(len(held_out))[:_N_PICTURES]
-    one, several = (
-        model.preprocess(held_out[at], result.about["size"]) for at in ([typical], shown)
-    )
+    several = model.preprocess(held_out[shown], result.about["size"])
+    typical = several[_flip_gains(model, several, fix).argsort()[len(several) // 2]]
     both: dict[str, Interventions] = {"Raw": [], "Fixed": fix}
     removed = {"What is removed": _complement(fix)} if fix.rank else {}
     return Section(
         verdict(result, fix),
         cautions(result),
-        figures=[patch_matches(model, one, both), pca_rgb(model, several, both | removed)],
-        note="First, each patch of a photo looks for its nearest patch in the mirror image. Of the "
-        "tested photos, this is the one that the fix changes by the median amount. Below it, "
-        "photos are taken at random, and the three main components of each one's features are "
-        "shown as red, green and blue. Position shows as a pattern that ignores the content, such "
-        "as a smooth wash.",
+        figures=[patch_matches(model, typical, both), pca_rgb(model, several, both | removed)],
+        note="First, each patch of a photo looks for its nearest patch in the mirror image. Then "
+        "come some tested photos, taken at random, with the three main components of each one's "
+        "features as red, green and blue. Position shows as a pattern that ignores the content, "
+        "such as a smooth wash. The mirrored photo is the one of these that the fix changes by "
+        "the median amount.",
     )
+
+
+@torch.no_grad()
+def _flip_gains(model: HookedViT, x: Pixels, fix: Debias) -> Float[Tensor, " batch"]:
+    """What the fix adds to each photo's share of patches that find their mirrored content."""
+
+    def share(pair: Float[Tensor, "2 batch patch width"]) -> Float[Tensor, " batch"]:
+        plain, mirrored = F.normalize(pair, dim=-1)
+        nearest = (plain @ mirrored.mT).argmax(-1)
+        return (nearest == torch.arange(nearest.shape[1], device=nearest.device)).float().mean(1)
+
+    views = [model.patch_features(x), model.patch_features(x.flip(-1)).flip(2)]
+    raw = torch.stack(views).flatten(2, 3).float()
+    return share(F.linear(raw, fix.weight, fix.bias)) - share(raw)
 
 
 def _complement(fix: Debias) -> Debias:

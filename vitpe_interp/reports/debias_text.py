@@ -5,12 +5,14 @@ from typing import Any
 import pandas as pd
 
 from vitpe_interp.analysis.result import Result
+from vitpe_interp.analysis.tables import GROUPS
 from vitpe_interp.interventions.debias import Debias
-from vitpe_interp.reports.wording import MIN_IMAGES, gap_with_interval
+from vitpe_interp.reports.wording import gap_with_interval
 
 _MIN_CHANGE = 0.01  # a share that moves by less has not moved enough to matter
 _MIN_BIAS = 0.02  # likewise for the same-place excess
 _MIN_AGREEMENT = 0.75  # of nearest photos. Below it, the fix has changed what the features mean.
+_MIN_CHAINS = 5  # of paired photos, which takes ten distinct ones
 
 _LEAKS = "Position leaks into these features"
 _IN_WORDS = {
@@ -67,8 +69,9 @@ def verdict(result: Result, fix: Debias) -> str:
 
 def cautions(result: Result) -> list[str]:
     """A sentence if the verdict rests on few photos."""
-    excess = _rows(result, "raw")["same_place_excess"]
-    if excess.n_images >= MIN_IMAGES and pd.notna(excess.low):
+    assert result.replicates is not None
+    by_chain = result.replicates.query("metric == 'same_place_excess'")[GROUPS].iloc[0]
+    if by_chain.count() >= _MIN_CHAINS:
         return []
     return [
         "This is a rough guide, since it was tested on only a few distinct photos. Pass about 200 "
