@@ -71,7 +71,7 @@ def _flip_gains(model: HookedViT, x: Pixels, fix: Debias) -> Float[Tensor, " bat
 
     def share(pair: Float[Tensor, "2 batch patch width"]) -> Float[Tensor, " batch"]:
         plain, mirrored = F.normalize(pair, dim=-1)
-        nearest = (plain @ mirrored.mT).argmax(-1)
+        nearest: Tensor = (plain @ mirrored.mT).argmax(-1)
         return (nearest == torch.arange(nearest.shape[1], device=nearest.device)).float().mean(1)
 
     views = [model.patch_features(x), model.patch_features(x.flip(-1)).flip(2)]
