@@ -55,24 +55,26 @@ nav:
   - Inspect:
       - hooks.md
       - cache.md
-      - weights.md
-      - qk.md
       - attention.md
   - Intervene:
       - interventions.md
       - shifts.md
       - sweeps.md
-      - circuits.md
   - Measure:
       - metrics.md
       - probes.md
       - components.md
       - heads.md
+      - comparing.md
+      - figures.md
+  - Explain:
+      - circuits.md
+      - qk.md
+      - weights.md
       - units.md
       - autoencoders.md
       - artifacts.md
-      - comparing.md
-      - figures.md
+  - Repair: repair.md
   - Train and compare:
       - schemes.md
       - training.md

@@ -17,6 +17,7 @@ from benchmarks import (
     measuring,
     passes,
     pictures,
+    repair,
     shortcuts,
     sweep,
     training,
@@ -58,11 +59,14 @@ SUITES = {
         algebra.weight_algebra,
         algebra.qk_terms,
         pictures.pictures,
+        repair.applying_a_fix,
+        repair.debias_command,
         commands.start_up,
         commands.command_line,
     )
 }
-OWN_PROCESSES = ("growth", "sae_growth", "start_up", "command_line")  # out of a patch's reach
+# Suites that a patch does not reach.
+OWN_PROCESSES = ("growth", "sae_growth", "start_up", "command_line", "debias_command")
 
 
 def main():

@@ -75,6 +75,7 @@ FIRST_FIELDS = {
     "AttentionEntropy": "55f9b2",
     "AttentionSinks": "2b9608",
     "CKA": "c7cbb7",
+    "Debias": "0195e4",
     "EffectiveRank": "485b1c",
     "EntropyRank": "485b1c",
     "ErasePosition": "56ba3b",

@@ -23,6 +23,7 @@ from .hooks.run import Run as Run
 from .interventions.activations import Ablate as Ablate
 from .interventions.activations import Patch as Patch
 from .interventions.components import PatchPositionalComponent as PatchPositionalComponent
+from .interventions.debias import Debias as Debias
 from .interventions.erasure import ErasePosition as ErasePosition
 from .interventions.move import MovePositions as MovePositions
 from .interventions.paths import PatchPath as PatchPath
@@ -75,6 +76,7 @@ from .patching.circuits.find import score_edges as score_edges
 from .patching.sweeps.result import Sweep as Sweep
 from .patching.sweeps.sweep import patching_sweep as patching_sweep
 from .region import Region as Region
+from .repair.audit import audit as audit
 from .reports.report import Report as Report
 from .reports.report import report as report
 from .studies.reading import load_study as load_study

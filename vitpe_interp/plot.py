@@ -6,6 +6,7 @@ Each takes `ax=`. One that fills a single axes returns it; one of several panels
 from vitpe_interp.viz.attention import attention_map
 from vitpe_interp.viz.curves import curves, intervals
 from vitpe_interp.viz.embedding import positional_spectrum, table_components, table_similarity
+from vitpe_interp.viz.features import patch_matches, pca_rgb
 from vitpe_interp.viz.labelled import head_grid, labelled_heatmap
 from vitpe_interp.viz.offsets import attention_by_offset, bias_kernels, rotary_kernels
 from vitpe_interp.viz.probes import probe_map, probe_predictions
@@ -20,7 +21,9 @@ __all__ = [
     "head_grid",
     "intervals",
     "labelled_heatmap",
+    "patch_matches",
     "patch_similarity",
+    "pca_rgb",
     "positional_spectrum",
     "probe_map",
     "probe_predictions",

@@ -265,6 +265,8 @@ def patch(device):
 @each(
     {
         "Ablate": lambda model: vi.Ablate.fit(model, IMAGES, "mlp_out"),
+        "Debias": lambda model: vi.Debias.fit(model, noise_images(50), rank=3),
+        "Debias-black": lambda model: vi.Debias.fit(model, method="black", rank=3).control(0),
         "ErasePosition": lambda model: vi.ErasePosition.fit(model, IMAGES),
         "ErasePosition-control": lambda model: vi.ErasePosition.fit(model, IMAGES).control(0),
         "PatchPositionalComponent": lambda model: vi.PatchPositionalComponent.fit(model, IMAGES),
@@ -276,11 +278,22 @@ def patch(device):
 def fitted(fit, device):
     """An edit also acts on another device than the one that it was fitted on."""
     edits = [fit(model_on(where)) for where in (device, "cpu")]
+    edits[0].save("edit")
+    edits.append(vi.Intervention.load("edit"))
     return [
         model_on(where)(pixels().to(where), interventions=edit)
         for edit in edits
         for where in (device, "cpu")
     ]
+
+
+@feature
+def audit(device):
+    model = model_on(device, n_layers=1)
+    conditions = {"raw": [], "fixed": vi.Debias.fit(model, noise_images(50))}
+    for draw in (vi.plot.pca_rgb, vi.plot.patch_matches):
+        draw(model, IMAGES[:1], conditions)
+    return conditions["fixed"].weight, vi.audit(model, IMAGES, conditions, progress=False).table
 
 
 # Metrics and sweeps

@@ -24,6 +24,7 @@ from vitpe_interp.distributed import gather, is_main, world
 from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.fingerprint import fingerprint, hooks_fingerprint, settings_of
 from vitpe_interp.hooks.intervention import Interventions, flatten
+from vitpe_interp.interventions.saving import Fitted
 from vitpe_interp.model.call import resolve
 from vitpe_interp.storage import StrPath
 from vitpe_interp.training.augment import random_crop
@@ -78,6 +79,8 @@ def train(
     cfg = replace(model.cfg, class_names=_class_names(model.cfg, images))
     _require_trainable(model)
     resolve(model, edits)
+    # Training moves the weights, so a fitted edit checks only those that it starts from.
+    edits = tuple(edit.for_any_model() if isinstance(edit, Fitted) else edit for edit in edits)
     recipe = _fitted(asked, images, model.device)
 
     with ExitStack() as stack:
