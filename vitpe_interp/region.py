@@ -1,10 +1,10 @@
-"""Parts of the patch grid, and masks that select part of an activation."""
+"""Parts of the patch grid, rolls of it, and masks that select part of an activation."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, final
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Float, Int
 from numpy import ndarray
 from torch import Tensor
 
@@ -90,6 +90,14 @@ def _prefix_mask(region: Where, layout: TokenLayout) -> Bool[Tensor, " prefix"]:
     if isinstance(region, str) and region in places:
         mask[places[region]] = True
     return mask
+
+
+def rolled(
+    x: Float[Tensor, "batch _ _ ..."], offsets: Int[Tensor, "batch 2"], axes: tuple[int, int]
+) -> Float[Tensor, "batch _ _ ..."]:
+    """Each image moved by its own offsets along two of its axes. What leaves comes in opposite."""
+    pairs = zip(x, offsets.tolist(), strict=True)
+    return torch.stack([image.roll(offset, axes) for image, offset in pairs])
 
 
 def along(axis: int, values: Tensor, like: Tensor) -> Tensor:

@@ -148,11 +148,10 @@ def test_a_fitted_one_refuses_another_model_or_site_of_the_same_width(tmp_path):
     model, other = small_model(), small_model(seed=1)
     vi.SAE.fit(model, noise_images(), layer=1, k=4, steps=2, batch_size=64).save(tmp_path)
     sae = vi.SAE.load(tmp_path)
-    with pytest.raises(ValueError, match=r"fitted on another model, whose .* differs"):
+    with pytest.raises(ValueError, match=r"another model: its weight .* differs"):
         other(X, interventions=sae)
     with pytest.raises(ValueError, match=r"fitted at blocks\.1\.hook_resid_pre, not at blocks\.2"):
         model(X, interventions=replace(sae, layer=2))
     other(X, interventions=vi.Splice(sae, "resid_pre", 2))
-    model.blocks[2].load_state_dict(other.blocks[2].state_dict())  # which the site cannot see
     for same in (model.accelerated(), vi.with_new_head(model, ["a", "b"]), model.half()):
         same(X, interventions=sae)

@@ -27,7 +27,7 @@ def test_a_changed_copy_has_no_quality_and_another_scheme_is_refused():
     sae = fit(small_model("rope"), IMAGES)
     assert sae.quality is not None
     assert replace(sae, k=1).quality is None
-    with pytest.raises(ValueError, match="with position"):
+    with pytest.raises(ValueError, match="its pos_encoding is"):
         small_model("none")(pixels(), interventions=sae)
 
 

@@ -24,6 +24,7 @@ from vitpe_interp.model.call import Call, CallOptions
 from vitpe_interp.model.hookable import Hookable
 from vitpe_interp.model.network import Pixels
 from vitpe_interp.precision import widened
+from vitpe_interp.region import rolled
 from vitpe_interp.token_layout import TokenLayout
 
 MIN_PAIRS = 2  # one gap cannot reach every cell of a grid
@@ -124,11 +125,7 @@ def _rolled(
     patches: Float[Tensor, "batch patch *width"], by: _Offsets, grid: _Grid
 ) -> Float[Tensor, "batch patch *width"]:
     """Each image's patches, moved down and right by its own offset, and wrapped round."""
-    row, column = ((torch.arange(side) - by[:, [axis]]) % side for axis, side in enumerate(grid))
-    origins = (row[:, :, None] * grid[1] + column[:, None]).flatten(1)
-    origins = origins + patches.shape[1] * torch.arange(len(by))[:, None]
-    moved = patches.flatten(0, 1).index_select(0, origins.flatten().to(patches.device))
-    return moved.view(patches.shape)
+    return rolled(torch.unflatten(patches, 1, grid), by, (0, 1)).flatten(1, 2)
 
 
 def _information(

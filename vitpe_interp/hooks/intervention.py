@@ -71,7 +71,8 @@ class Intervention(Value, ABC):
         path = Path(folder).expanduser() / RECORD.name
         if not path.is_file():
             raise FileNotFoundError(
-                f"There is no {path}. Name the folder that a fitted edit's `save` wrote."
+                f"There is no {path}. Name the folder that a fitted edit's `save` wrote. "
+                "An autoencoder's is opened by vi.SAE.load."
             )
         content = storage.read_json(path)
         try:

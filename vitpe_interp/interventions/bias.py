@@ -11,6 +11,7 @@ from torch import Tensor
 from vitpe_interp.hooks.draws import Draws
 from vitpe_interp.memory import require_memory
 from vitpe_interp.precision import precise
+from vitpe_interp.region import rolled
 
 _N_GROUPS = 10  # of images, each of which checks the directions that the others give
 _STANDARD_ERRORS = 6  # by which their agreement must clear zero. The ten checks share images.
@@ -25,14 +26,6 @@ def random_offsets(draws: Draws, seed: int, grid: tuple[int, int]) -> Int[Tensor
     """A uniform (rows, columns) for each image, which its batch has no part in."""
     drawn = draws.integers(seed, "roll", 2)
     return drawn % drawn.new_tensor(grid)
-
-
-def rolled(
-    x: Float[Tensor, "batch _ _ _"], offsets: Int[Tensor, "batch 2"], axes: tuple[int, int]
-) -> Float[Tensor, "batch _ _ _"]:
-    """Each image moved by its own offsets along two of its axes. What leaves comes in opposite."""
-    pairs = zip(x, offsets.tolist(), strict=True)
-    return torch.stack([image.roll(offset, axes) for image, offset in pairs])
 
 
 class BiasStatistics:

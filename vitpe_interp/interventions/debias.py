@@ -22,7 +22,6 @@ from vitpe_interp.interventions.bias import (
     BiasStatistics,
     principal_directions,
     random_offsets,
-    rolled,
 )
 from vitpe_interp.interventions.fitted import Eraser, ErasingEdit, output_site
 from vitpe_interp.interventions.identity import ModelIdentity
@@ -31,6 +30,7 @@ from vitpe_interp.interventions.subspace import require_finite
 from vitpe_interp.model.call import CallOptions
 from vitpe_interp.model.network import Pixels
 from vitpe_interp.precision import precise
+from vitpe_interp.region import rolled
 from vitpe_interp.streaming import default_batch_size, pixel_batches, progress_bar
 from vitpe_interp.vit import HookedViT
 

@@ -1,5 +1,6 @@
 """Telling whether a model is the one that an edit was fitted to, in any precision."""
 
+import base64
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from functools import lru_cache
 from typing import Any, final
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -53,6 +55,17 @@ class ModelIdentity:
     def of(model: HookedViT, points: Iterable[str]) -> "ModelIdentity":
         """The identity of `model`, for an edit at these points."""
         return _identity(model, any(name.startswith("pool.") for name in points))
+
+    def as_json(self) -> dict[str, Any]:
+        """Its fields, with the thousands of samples as one string of fp32 in base 64."""
+        samples = base64.b64encode(self.samples.numpy().astype("<f4").tobytes()).decode()
+        return {**vars(self), "names": list(self.names), "samples": samples}
+
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "ModelIdentity":
+        samples = torch.tensor(np.frombuffer(base64.b64decode(stored["samples"]), "<f4"))
+        rest = {"names": tuple(stored["names"]), "samples": samples.view(-1, len(_PLACES))}
+        return ModelIdentity(**{**stored, **rest})
 
     def difference(self, model: HookedViT) -> str | None:
         """How `model` differs from this one by more than rounding, if it does."""

@@ -13,7 +13,6 @@ from vitpe_interp.interventions.identity import ModelIdentity
 from vitpe_interp.vit import HookedViT
 
 AFFINE_FILE = "affine.safetensors"
-_SAMPLES = "samples of the model's weights"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -58,17 +57,13 @@ class Fitted(Intervention):
         """
         converted, tensors = self._parts()
         settings = {spec.name: getattr(self, spec.name) for spec in fields(self)} | converted
-        if (model := settings.pop("fitted_to")) is not None:
-            model = dict(vars(model))
-            tensors[_SAMPLES] = model.pop("samples")
+        model = (identity := settings.pop("fitted_to")) and identity.as_json()
         content = {"kind": type(self).__name__, "settings": _listed(settings), "model": model}
         RECORD.write(folder, content, tensors, self._exports(), outdated=[AFFINE_FILE])
 
     @classmethod
     def _restored(cls, content: Mapping[str, Any], tensors: dict[str, Tensor]) -> Self:
-        if (model := content["model"]) is not None:
-            rest = {"names": tuple(model["names"]), "samples": tensors.pop(_SAMPLES)}
-            model = ModelIdentity(**model | rest)
+        model = content["model"] and ModelIdentity.from_json(content["model"])
         return cls._from_parts({**content["settings"], "fitted_to": model}, tensors)
 
     def for_any_model(self) -> Self:

@@ -20,12 +20,13 @@ from vitpe_interp.data.load import load_images
 from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.hooks.draws import Draws
 from vitpe_interp.hooks.intervention import Composed, Interventions
-from vitpe_interp.interventions.bias import random_offsets, rolled
+from vitpe_interp.interventions.bias import random_offsets
 from vitpe_interp.interventions.fitted import output_site
 from vitpe_interp.metrics.accuracy import Accuracy
 from vitpe_interp.metrics.activation import BatchInfo
 from vitpe_interp.metrics.base import Metric, Setup
 from vitpe_interp.metrics.probes.probe import PositionProbe
+from vitpe_interp.region import rolled
 from vitpe_interp.repair.kept import Kept
 from vitpe_interp.repair.matching import Correspondence, FirstView, SamePlace, SecondView
 from vitpe_interp.repair.pairs import Chains, units_of
@@ -143,7 +144,7 @@ class _Audit(Measurement):
         ]
         views = [
             [
-                Condition(replace(setup, condition=n), c.parts, metrics)
+                Condition(replace(setup, condition=n, interventions=c), c.parts, metrics)
                 for n, c in conditions.items()
             ]
             for metrics in of_views

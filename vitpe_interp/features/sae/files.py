@@ -73,7 +73,7 @@ def read_folder(folder: storage.StrPath, site: str | None, layer: int | None) ->
         raise ValueError(f"The autoencoder in {path} is damaged: {fault}.") from error
     if site is not None or layer is not None:
         fields |= {"site": site or fields["site"], "layer": layer}
-        if "model_weights" not in provenance:  # else it is where `fit` ran, which is checked
+        if "fitted_to" not in provenance:  # else it is where `fit` ran, which is checked
             provenance.pop("hook_name", None)
     if fields["site"] is None:
         raise ValueError(

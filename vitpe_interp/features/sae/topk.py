@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from numbers import Real
 from typing import Any, Self, final
 
@@ -27,6 +28,7 @@ from vitpe_interp.features.sae.sparse import top_k
 from vitpe_interp.features.sae.splice import Autoencoder, Codes, Vectors
 from vitpe_interp.features.sae.trainer import default_lr, train
 from vitpe_interp.hooks.intervention import Edits, Interventions
+from vitpe_interp.interventions.identity import ModelIdentity
 from vitpe_interp.matmul import linear
 from vitpe_interp.memory import require_memory
 from vitpe_interp.model.call import resolve
@@ -256,9 +258,17 @@ class SAE(Autoencoder):
         codes = widened(codes)
         return linear(codes, self.W_dec.to(codes).T, self.b_dec.to(codes))
 
+    @cached_property
+    def _fitted_to(self) -> ModelIdentity | None:
+        stored = self.provenance.get("fitted_to")
+        return ModelIdentity.from_json(stored) if stored else None
+
     def resolve(self, model: HookedViT) -> Edits:
         edits = super().resolve(model)
-        require_origin(self.provenance, model, self.site_of(model))
+        if self._fitted_to is not None:
+            require_origin(
+                self._fitted_to, self.provenance["hook_name"], model, self.site_of(model)
+            )
         return edits
 
     def _reconstruction(self, tokens: Vectors, codes: Codes) -> Vectors:
