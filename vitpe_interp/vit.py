@@ -419,6 +419,14 @@ class HookedViT(Hookable):
         )
 
 
+def require_model(model: object) -> None:
+    if not isinstance(model, HookedViT):
+        raise TypeError(
+            f"Expected a HookedViT, not a {type(model).__name__}. See HookedViT.from_pretrained "
+            "and HookedViT.from_model."
+        )
+
+
 def _call(model: Hookable, x: Any, options: CallOptions, dropout: float) -> Tensor:
     call = Call(model, x, options)
     call.run.dropout = dropout

@@ -13,6 +13,7 @@ from vitpe_interp.fingerprint import fingerprint
 from vitpe_interp.hooks.intervention import Intervention
 from vitpe_interp.hooks.point import Hook, HookFn, HookPoint
 from vitpe_interp.hooks.run import Recording, Run, keep
+from vitpe_interp.interventions.identity import look_again
 from vitpe_interp.metrics.activation import OUTPUT, Activation, BatchInfo
 from vitpe_interp.model.call import Call, CallOptions, resolve, with_points_of
 from vitpe_interp.model.kernels.blocks import is_plain
@@ -61,6 +62,7 @@ class Pass:
         self.shown, self.kept = set(shown), set[str]()
         self.parent: Pass | None = None
         self.start, self._is_plain = -1, is_plain(*model.children())
+        look_again(model)
         with with_points_of(model, interventions):
             self.points = model.points
             scopes = model.scopes.active()

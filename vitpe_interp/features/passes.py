@@ -14,15 +14,6 @@ from vitpe_interp.interventions.tokens import PermuteTokens
 from vitpe_interp.metrics.activation import Activation, BatchInfo
 from vitpe_interp.model.call import CallOptions
 from vitpe_interp.streaming import default_batch_size, pixel_batches, progress_bar
-from vitpe_interp.vit import HookedViT
-
-
-def require_model(model: object) -> None:
-    if not isinstance(model, HookedViT):
-        raise TypeError(
-            f"Expected a HookedViT, not a {type(model).__name__}. See HookedViT.from_pretrained "
-            "and HookedViT.from_model."
-        )
 
 
 def own_shuffle(seed: int) -> PermuteTokens:

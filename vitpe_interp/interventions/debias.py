@@ -32,7 +32,7 @@ from vitpe_interp.model.network import Pixels
 from vitpe_interp.precision import precise
 from vitpe_interp.region import rolled
 from vitpe_interp.streaming import default_batch_size, pixel_batches, progress_bar
-from vitpe_interp.vit import HookedViT
+from vitpe_interp.vit import HookedViT, require_model
 
 BLACK_RANK = 20
 _ROUNDING = 1e-5  # features of unit length that differ by less are the same
@@ -61,6 +61,13 @@ class Debias(ErasingEdit):
 
     rank: int
     method: str = "photos"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rank != (held := len(self._eraser.read)):
+            raise ValueError(
+                f"This fix holds {held} directions, not {self.rank}. Fit it with rank=."
+            )
 
     @classmethod
     @torch.no_grad()
@@ -95,6 +102,7 @@ class Debias(ErasingEdit):
         Returns:
             The fix. `fix.control()` projects out as many random directions.
         """
+        require_model(model)
         require_choice("method", method, ("photos", "black"))
         site, layers = output_site(model)
         (name,), layout = model.points.sites(site, layers), model.cfg.layout_at(size)

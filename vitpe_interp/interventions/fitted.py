@@ -1,5 +1,6 @@
 """The bases of edits that are fitted to the patch tokens at a site."""
 
+import operator
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -58,6 +59,7 @@ class FittedEdit(Fitted):
             conditions = {"intact": [], "edited": edit, "control": edit.control(seed=0)}
             ```
         """
+        seed = operator.index(seed)
         generator = torch.Generator().manual_seed(seed)
         fitted = {}
         for name, real in self.fitted.items():
@@ -78,6 +80,12 @@ class FittedEdit(Fitted):
         patches = hook.patches(x, hook.run.layout)
         vectors = widened(patches).reshape(*patches.shape[:2], -1)
         patches.copy_(self._edited(vectors, self.fitted[hook.name]).view(patches.shape))
+
+    @classmethod
+    def _restored(cls, content: Mapping[str, Any], tensors: dict[str, Tensor]) -> Self:
+        if len(content["settings"]["grid"]) != 2 or not content["settings"]["fitted"]:
+            raise ValueError("it needs a grid of (rows, columns), and one point or more.")
+        return super()._restored(content, tensors)
 
     def _parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return {"fitted": list(self.fitted)}, dict(self.fitted)

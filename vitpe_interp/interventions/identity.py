@@ -54,6 +54,7 @@ class ModelIdentity:
     @staticmethod
     def of(model: HookedViT, points: Iterable[str]) -> "ModelIdentity":
         """The identity of `model`, for an edit at these points."""
+        look_again(model)
         return _identity(model, any(name.startswith("pool.") for name in points))
 
     def as_json(self) -> dict[str, Any]:
@@ -74,6 +75,11 @@ class ModelIdentity:
 
 # Every call of a model checks its edits, so an identity is kept until a weight changes.
 _known: WeakKeyDictionary[HookedViT, tuple[object, ModelIdentity]] = WeakKeyDictionary()
+
+
+def look_again(model: HookedViT) -> None:
+    """Drop what is kept of `model`, since a write through `.data` changes no version."""
+    _known.pop(model, None)
 
 
 def _identity(model: HookedViT, with_pooling: bool) -> ModelIdentity:

@@ -29,8 +29,8 @@ from vitpe_interp.metrics.probes.probe import PositionProbe
 from vitpe_interp.region import rolled
 from vitpe_interp.repair.kept import Kept
 from vitpe_interp.repair.matching import Correspondence, FirstView, SamePlace, SecondView
-from vitpe_interp.repair.pairs import Chains, units_of
-from vitpe_interp.vit import HookedViT
+from vitpe_interp.repair.pairs import Chains, units_of, with_copies_together
+from vitpe_interp.vit import HookedViT, require_model
 
 
 @torch.inference_mode(False)  # metrics are checked by version counters, which it drops
@@ -81,9 +81,8 @@ def audit(
         vi.audit(model, held_out, {"raw": [], "fixed": fix}).compare("fixed", "raw")
         ```
     """
-    if not isinstance(model, HookedViT):
-        raise TypeError(f"Expected a HookedViT, not a {type(model).__name__}.")
-    images = load_images(images)
+    require_model(model)
+    images = with_copies_together(load_images(images))
     require_auditable(model, images, size)
     chosen = checked_conditions({"raw": []} if conditions is None else conditions)
     job = _Audit(model, images, chosen, seed, size)

@@ -12,11 +12,13 @@ from torch.nn import functional as F
 
 from vitpe_interp.metrics.activation import N_GROUPS, Activation
 from vitpe_interp.metrics.base import Accumulator, Array, Row, Setup, SiteMetric
-from vitpe_interp.metrics.intervals import jackknife
+from vitpe_interp.metrics.intervals import Estimate, jackknife
 from vitpe_interp.precision import precise
 from vitpe_interp.repair.pairs import units_of
 
 _N_NEIGHBOURS = 5
+_FEWEST_UNITS = 5  # with fewer, any features have much the same neighbours
+_ROUNDING = 1e-10  # a variance below this share of the mean square is no variance
 _MOST_IMAGES = 1000  # among which neighbours are sought, since each one's mean feature is held
 
 
@@ -63,12 +65,16 @@ class _Kept(Accumulator):
         """The share of a photo's nearest photos that are among its nearest under the first."""
         is_seen = self.tally.sums["seen"].cpu() > 0  # and not skipped as unreadable
         ids = self.held[is_seen]
-        n_others = max(1, len(ids) - 1)
+        units = torch.from_numpy(self.units[ids.numpy()])
+        if len(units.unique()) < _FEWEST_UNITS:
+            return Row("neighbour_agreement", Estimate(np.nan), len(ids), self.layer)
+        is_own = units[:, None] == units  # itself, its copies and its other crops
+        n_others = int((~is_own).sum(1).min())
         n_nearest = min(_N_NEIGHBOURS, max(1, n_others // 4))
         sides = self.tally.sums["held"].cpu()[is_seen].unbind(1)
-        here, there = (_nearest(means, n_nearest) for means in sides)
+        here, there = (_nearest(means, is_own, n_nearest) for means in sides)
         shares = ((here & there).sum(1) / n_nearest).numpy()
-        groups = self.units[ids.numpy()] % N_GROUPS
+        groups = units.numpy() % N_GROUPS
         counts, totals = (np.bincount(groups, weights, N_GROUPS) for weights in (None, shares))
         agreement = jackknife(lambda count, total: total / count, counts, totals).clip(0, 1)
         chance = n_nearest / n_others
@@ -77,10 +83,12 @@ class _Kept(Accumulator):
 
 def _variance_ratio(count: float, means: np.ndarray, squares: np.ndarray) -> float:
     here, first = (squares / count - (means / count) ** 2).sum(1)
-    return float(here / first)
+    return float(here / first) if first > _ROUNDING * squares[1].sum() / count else np.nan
 
 
-def _nearest(means: Float[Tensor, "image width"], n: int) -> Bool[Tensor, "image image"]:
+def _nearest(
+    means: Float[Tensor, "image width"], is_own: Bool[Tensor, "image image"], n: int
+) -> Bool[Tensor, "image image"]:
     unit = F.normalize(means, dim=-1)
-    cosines = (unit @ unit.T).fill_diagonal_(-torch.inf)
+    cosines = (unit @ unit.T).masked_fill_(is_own, -torch.inf)
     return torch.zeros_like(cosines, dtype=torch.bool).scatter(1, cosines.topk(n).indices, True)

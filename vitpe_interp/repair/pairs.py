@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Self, final
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from vitpe_interp.data.images import Images
 from vitpe_interp.metrics.activation import N_GROUPS, Stage
@@ -17,6 +20,20 @@ _LONGEST = 16  # units in a chain, so that many processes can share the chains
 def units_of(images: Images) -> np.ndarray:
     """A number for each image. Those that belong together, such as crops of a photo, share one."""
     return np.arange(len(images)) if images.groups is None else images.groups
+
+
+def with_copies_together(images: Images) -> Images:
+    """`images`, in which files with the same content belong to one unit."""
+    first_with: dict[int, int] = {}
+    _, units = np.unique(units_of(images), return_inverse=True)
+    twins = units.copy()
+    for index, row in enumerate(images.rows.tolist()):
+        with suppress(OSError):  # which the pass over the images reports, or skips
+            twins[index] = first_with.setdefault(hash(images.source.content(row)), units[index])
+    if (twins == units).all():
+        return images
+    links = coo_array((np.ones(len(units)), (units, twins)), shape=(units.max() + 1,) * 2)
+    return replace(images, groups=connected_components(links, directed=False)[1][units].astype(int))
 
 
 @final

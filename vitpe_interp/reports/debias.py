@@ -21,7 +21,7 @@ from vitpe_interp.hooks.intervention import Interventions
 from vitpe_interp.interventions.debias import Debias
 from vitpe_interp.interventions.saving import AFFINE_FILE
 from vitpe_interp.repair.audit import audit, require_auditable
-from vitpe_interp.repair.pairs import units_of
+from vitpe_interp.repair.pairs import units_of, with_copies_together
 from vitpe_interp.reports import report
 from vitpe_interp.reports.debias_page import debias_page
 from vitpe_interp.reports.debias_text import cautions, summary_table, verdict
@@ -75,10 +75,11 @@ def debias(
     """Write report.html, table.csv and the folder fix/ into `out`."""
     with reserve(out) as folder:
         images, skipped = _readable(model, images, size) if skip_unreadable else (images, [])
+        images = with_copies_together(images)
         if (n_photos := len(np.unique(units_of(images)))) < _MIN_PHOTOS:
             raise ValueError(
                 f"Fitting on some photos and testing on others takes {_MIN_PHOTOS} or more that "
-                f"can be read, and got {n_photos}. About 200 are best."
+                f"differ and can be read, and got {n_photos}. About 200 are best."
             )
         fitting, held_out = images.split(0.5, seed)
         require_auditable(model, held_out, size)

@@ -83,7 +83,7 @@ def _complement(fix: Debias) -> Debias:
     """The edit that keeps only what `fix` removes."""
     ((name, eraser),) = fix.fitted.items()
     identity = torch.eye(fix.width).to(fix.weight)
-    return replace(fix, fitted={name: Eraser(eraser.mean, fix.weight, identity)})
+    return replace(fix, fitted={name: Eraser(eraser.mean, fix.weight, identity)}, rank=fix.width)
 
 
 def _numbers(result: Result, fix: Debias) -> Section:

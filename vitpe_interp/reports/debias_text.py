@@ -47,6 +47,8 @@ def verdict(result: Result, fix: Debias) -> str:
         now, then = fixed[metric].value, raw[metric].value
         return f"{_IN_WORDS[metric]} {now:.0%} of the time, {way} from {then:.0%}"
 
+    if is_biased and by_value_alone and not fix.rank:
+        return "No direction of position was found, but these are too few photos to rule one out."
     if not is_biased and gains.empty:
         return (
             "These features show no positional bias to speak of, so leave them as they are: "
@@ -88,7 +90,7 @@ def summary_table(result: Result) -> pd.DataFrame:
         | {name: format(rows[metric].value, "z" + style) for name, rows in by_condition.items()}
         | {"Fixed less raw": gap_with_interval(change[metric], style, "+")}
         for metric, (title, style) in _ROWS.items()
-        if metric in change
+        if metric in change and pd.notna(change[metric].value)
     )
 
 

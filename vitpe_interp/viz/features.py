@@ -21,6 +21,7 @@ from vitpe_interp.viz.arrays import as_array
 from vitpe_interp.viz.style import AS_TEXT, add_legend, figure_of, many_axes, new_figure, set_title
 
 _MOST_PICTURES = 16
+_FEWEST_TOKENS = 49  # of the usual encoders, and more than a grid has columns
 _CLIPPED = 1  # per cent of a component's values at each end, so that outliers do not set the scale
 _SIDE = 2.4  # inches of a picture's width
 _GAP = 0.06  # between two matched pictures, as a share of their width
@@ -162,7 +163,7 @@ def _draw_matches(
         ax.plot(xs, ys, "o-", color=colour, linewidth=1.3, markersize=4.5, mec="white", mew=0.6)
     ax.set(xlim=(0, left + columns), ylim=(rows, 0))
     _no_frame(ax)
-    set_title(ax, ": ".join(filter(None, [name, score])))
+    set_title(ax, ": ".join(filter(None, [str(name), score])))
 
 
 def _pixels(model: HookedViT, images: Any, most: int) -> Tensor:
@@ -204,6 +205,11 @@ def _features(
 def _batch(features: Any) -> np.ndarray:
     axes = ("rows", "columns", "width")
     is_single = getattr(features, "ndim", 4) == 3
+    if is_single and features.shape[1] >= max(_FEWEST_TOKENS, 2 * features.shape[0]):
+        raise ValueError(
+            f"Shape {tuple(features.shape)} looks like (batch, tokens, width). Keep the patches "
+            "alone, and call .unflatten(1, (rows, columns)). For one wide picture, add [None]."
+        )
     batch = as_array(features, *axes)[None] if is_single else as_array(features, "batch", *axes)
     _require_few(len(batch), _MOST_PICTURES)
     if not np.isfinite(batch).all():

@@ -16,10 +16,10 @@ from vitpe_interp.features.artifacts.search import Neuron, Search, ablation_of
 from vitpe_interp.features.artifacts.subject import Subject
 from vitpe_interp.features.artifacts.survey import Survey
 from vitpe_interp.features.artifacts.writers import Writers, find_writers
-from vitpe_interp.features.passes import own_shuffle, require_model
+from vitpe_interp.features.passes import own_shuffle
 from vitpe_interp.hooks.intervention import Interventions, flatten
 from vitpe_interp.metrics.regional import OUTLIER_RATIO
-from vitpe_interp.vit import HookedViT
+from vitpe_interp.vit import HookedViT, require_model
 
 _MIN_IMAGES = 10
 _SEARCH_IMAGES = 16

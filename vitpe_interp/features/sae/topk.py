@@ -19,7 +19,6 @@ from vitpe_interp.config import Size
 from vitpe_interp.data.images import Images, require_held_out
 from vitpe_interp.data.load import load_images
 from vitpe_interp.errors import require_positive
-from vitpe_interp.features.passes import require_model
 from vitpe_interp.features.sae.buffer import CAPACITY, TokenBuffer
 from vitpe_interp.features.sae.files import read_folder, write_folder
 from vitpe_interp.features.sae.quality import Quality, evaluate
@@ -34,7 +33,7 @@ from vitpe_interp.memory import require_memory
 from vitpe_interp.model.call import resolve
 from vitpe_interp.precision import widened
 from vitpe_interp.storage import StrPath
-from vitpe_interp.vit import HookedViT
+from vitpe_interp.vit import HookedViT, require_model
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 256
 

@@ -9,7 +9,7 @@ import torch
 from vitpe_interp.config import Size
 from vitpe_interp.data.load import load_images
 from vitpe_interp.errors import NotApplicableError
-from vitpe_interp.features.passes import own_shuffle, read_passes, require_model
+from vitpe_interp.features.passes import own_shuffle, read_passes
 from vitpe_interp.features.units.evidence import fewest_images, q_values
 from vitpe_interp.features.units.kinds import classify
 from vitpe_interp.features.units.result import Units
@@ -18,7 +18,7 @@ from vitpe_interp.features.units.sums import IntactSums, PermutedSums
 from vitpe_interp.hooks.intervention import Intervention, Interventions
 from vitpe_interp.hooks.names import Indices
 from vitpe_interp.metrics.activation import Activation
-from vitpe_interp.vit import HookedViT
+from vitpe_interp.vit import HookedViT, require_model
 
 
 @torch.no_grad()
