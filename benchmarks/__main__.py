@@ -43,6 +43,7 @@ SUITES = {
         sweep.estimates,
         sweep.other_sweeps,
         circuits.edge_scores,
+        circuits.edge_growth,
         circuits.exact_edges,
         circuits.circuits,
         units.units,
@@ -66,7 +67,14 @@ SUITES = {
     )
 }
 # Suites that a patch does not reach.
-OWN_PROCESSES = ("growth", "sae_growth", "start_up", "command_line", "debias_command")
+OWN_PROCESSES = (
+    "growth",
+    "sae_growth",
+    "edge_growth",
+    "start_up",
+    "command_line",
+    "debias_command",
+)
 
 
 def main():

@@ -1,20 +1,16 @@
 """Training a sparse autoencoder beside SAELens, and how its memory grows with the images."""
 
 import io
-import resource
-import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr
 from functools import partial
 from itertools import cycle, islice
-from multiprocessing import get_context
 
 import torch
 
 import vitpe_interp as vi
 from benchmarks import peers
-from benchmarks.measuring import N_IMAGES, repeated
-from benchmarks.timing import duration, header, row, seconds
+from benchmarks.measuring import by_count
+from benchmarks.timing import header, row, seconds
 from vitpe_interp.features.sae.trainer import default_lr, train
 
 WIDTH, D_SAE, K = 768, 3840, 64
@@ -87,18 +83,11 @@ def autoencoders(images, device):
         row(f"SAELens, {title}", f"{theirs:,.0f}", f"{error:.3f}", f"{speed / theirs:.2f}×")
 
 
-def _time_and_memory(images, count, device):
-    model = vi.HookedViT.from_pretrained(peers.VIT_TINY, device=device)
-    images, start = repeated(images, count), time.perf_counter()
-    steps = count * model.cfg.layout.n_patches // 1024
+def _one_pass(model, images):
+    steps = len(images) * model.cfg.layout.n_patches // 1024
     vi.SAE.fit(model, images, "resid_pre", 2, steps=steps, reuse=1, progress=False)
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def sae_growth(images, device):
     """`SAE.fit` for one pass over the images at ViT-Tiny's block 2, a process a count."""
-    header("Images", "Time", "Peak memory")
-    for count in (N_IMAGES, 10 * N_IMAGES):
-        with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
-            taken, megabytes = pool.submit(_time_and_memory, images, count, device).result()
-        row(f"{count:,}", duration(taken), f"{megabytes:,.0f} MB")
+    by_count(_one_pass, peers.VIT_TINY, images, device)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 import vitpe_interp as vi
+from benchmarks.measuring import by_count
 from benchmarks.peers import MODELS, VIT_B, load_transformer_lens
 from benchmarks.sweep import shuffled_patches
 from benchmarks.timing import duration, header, race, row, seconds
@@ -63,6 +64,12 @@ def edge_scores(images, device):
             n_edges = len(work["attribution"]())
             plain, *others = race({"pass": partial(model, x), **work}, 8).values()
             row(title, count, n_edges, duration(plain), *(f"{t / plain:.1f}" for t in others))
+
+
+def edge_growth(images, device):
+    """All of ViT-B/16's edges by one gradient, a process a count."""
+    work = partial(vi.score_edges, target=vi.AblatePE(), method="attribution", progress=False)
+    by_count(work, VIT_B, images, device, counts=(20, 100))
 
 
 @torch.no_grad()

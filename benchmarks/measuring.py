@@ -1,7 +1,6 @@
 """What `measure` costs over a bare forward pass, and how it grows with the number of images."""
 
 import resource
-import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
@@ -79,24 +78,25 @@ def overhead(images, device):
         )
 
 
-def _time_and_memory(images, count, device):
-    model, images = (
-        vi.HookedViT.from_pretrained(peers.VIT_TINY, device=device),
-        repeated(images, count),
-    )
-    measure, start = vi.measure, time.perf_counter()
-    measure(model, images, progress=False)
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def _time_and_memory(work, name, images, count, device):
+    model, images = vi.HookedViT.from_pretrained(name, device=device), repeated(images, count)
+    taken = seconds(partial(work, model, images))
+    return taken, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def by_count(work, name, images, device, counts=(N_IMAGES, 10 * N_IMAGES)):
+    """The time and peak memory of `work(model, images)`, in a process for each count."""
+    header("Images", "Time", "Peak memory")
+    for count in counts:
+        # A fork server's children start small; others inherit this process's peak.
+        with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
+            taken, peak = pool.submit(_time_and_memory, work, name, images, count, device).result()
+        row(f"{count:,}", duration(taken), f"{peak:,.0f} MB")
 
 
 def growth(images, device):
     """The geometry metrics on ViT-Tiny, each count in a process of its own."""
-    header("Images", "Time", "Peak memory")
-    for count in (N_IMAGES, 10 * N_IMAGES):
-        # A fork server's children start small; others inherit this process's peak.
-        with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
-            taken, megabytes = pool.submit(_time_and_memory, images, count, device).result()
-        row(f"{count:,}", duration(taken), f"{megabytes:,.0f} MB")
+    by_count(partial(vi.measure, progress=False), peers.VIT_TINY, images, device)
 
 
 def fast_path(images, device):
