@@ -26,7 +26,7 @@ def gradient_point(inlet: Inlet) -> str:
 def require_plain_inputs(wiring: Wiring, edited: set[str]) -> None:
     """Raise unless each head and MLP of the source reads the stream in the ordinary way."""
     for inlet in (each for each in wiring.inlets if each.point.endswith(("_input", "_in"))):
-        layer = wiring.model.points[inlet.point].layer()
+        layer = wiring.points[inlet.point].layer()
         block, norm = wiring.model.blocks[layer], f"blocks.{layer}.ln1."
         on_the_way = {inlet.point, gradient_point(inlet)}
         if found := sorted(n for n in edited if n in on_the_way or n.startswith(norm)):
@@ -66,7 +66,7 @@ class FirstOrder:
         effects = stream.new_zeros(wiring.n_edges)
         for inlet in (each for each in wiring.inlets if each.is_signal):
             product = widened(grads[inlet.point]) * (source[inlet.point] - target[inlet.point])
-            axis = wiring.model.own_points[inlet.point].axes.index("head")
+            axis = wiring.points[inlet.point].axes.index("head")
             effects[inlet.edges] = product.movedim(axis, 0).flatten(1).sum(1)
         for image in range(len(stream)):
             one, other, here, slopes = (

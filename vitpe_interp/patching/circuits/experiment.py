@@ -54,7 +54,7 @@ class Experiment:
 
     def _suitable_batch_size(self) -> int:
         model, layout, runs = self.model, self.runs.inputs.layout, self.runs
-        kept = [model.own_points[name] for name in runs.target.kept]
+        kept = [self.wiring.points[name] for name in runs.target.kept]
         sent = self.wiring.n_senders * point_bytes(model, model.hook_embed, layout)
         what = f"A stream for each of {self.wiring.n_senders} senders"
         require_memory(2 * sent, model.device, what, "Use smaller images or an earlier score.")
@@ -155,7 +155,7 @@ class Experiment:
         """How much is lost when each of these edges alone is cut."""
         trials = []
         for edge in map(self.wiring.edge, edges):
-            layer = self.model.own_points[edge.inlet.point].layer()
+            layer = self.wiring.points[edge.inlet.point].layer()
             trials.append((self._variant(layer), partial(cut_one, self.wiring, edge)))
         return np.asarray(1 - self._shares(trials, "Cutting edges"))
 

@@ -80,11 +80,11 @@ class Wiring:
     """
 
     def __init__(self, model: HookedViT, scored: Sequence[str], edited: Collection[str]) -> None:
-        self.model, self._edited = model, edited
+        self.model, self.points, self._edited = model, model.own_points, edited
         self.outlets: list[Outlet] = []
         self.inlets: list[Inlet] = []
         self.n_edges = 0
-        names = list(model.own_points.all)
+        names = list(self.points.all)
         ends = {self._entry_to(name) for name in scored}
         if len(streams := {name for name in ends if kind_of(name) in _STREAMS}) > 1:
             raise ValueError("A circuit leads to one stream. Give the score a single layer.")
@@ -99,7 +99,7 @@ class Wiring:
 
     def _entry_to(self, name: str) -> str:
         """The last of the model's own points at which an edge can still reach `name`."""
-        points, n_layers = self.model.own_points, self.model.cfg.n_layers
+        points, n_layers = self.points, self.model.cfg.n_layers
         if name not in points.all and name.startswith("blocks."):
             raise NotApplicableError(f"A circuit leads to a point of the model itself, not {name}.")
         if (layer := points.depth.get(name, n_layers)) == n_layers:
@@ -107,7 +107,7 @@ class Wiring:
         return points.one(("resid_pre", layer)) if ".ln1." in name else name
 
     def _outlets_at(self, name: str) -> list[Outlet]:
-        point, kind = self.model.own_points[name], kind_of(name)
+        point, kind = self.points[name], kind_of(name)
         if kind == "embed" or (kind == "pos_embed" and self.model.position.providers("embed")):
             return [Outlet(name, [kind])]
         if (layer := point.block) is None or name.count(".") != 2 + (kind in ("z", "result")):
@@ -139,10 +139,10 @@ class Wiring:
         is_mid = kind == "resid_mid"
         parts = ("resid_pre", "attn_out") if is_mid else ("resid_mid", "mlp_out", "pos_out")
         names = (f"blocks.{layer}.hook_{part}" for part in parts)
-        return tuple(name for name in names if name in self.model.own_points.all)
+        return tuple(name for name in names if name in self.points.all)
 
     def _add_inlet(self, name: str, is_scored_stream: bool) -> None:
-        kind, layer, cfg = kind_of(name), self.model.own_points[name].block, self.model.cfg
+        kind, layer, cfg = kind_of(name), self.points[name].block, self.model.cfg
         senders = [label for outlet in self.outlets for label in outlet.labels]
         if part := _HEAD_INPUTS.get(kind) or _SIGNALS.get(kind):
             labels = [f"L{layer}H{head}.{part}" for head in range(cfg.n_heads)]
@@ -195,7 +195,7 @@ class Wiring:
     def table(self) -> pd.DataFrame:
         """The `sender` and `receiver` of every edge, and the receiver's `layer`."""
         rows = [
-            (sender, receiver, self.model.own_points[inlet.point].block)
+            (sender, receiver, self.points[inlet.point].block)
             for inlet in self.inlets
             for receiver in inlet.labels
             for sender in inlet.senders
