@@ -4,7 +4,9 @@ import os
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import torch
@@ -16,7 +18,7 @@ from benchmarks.timing import duration, header, race, row
 from vitpe_interp.model.call import Call
 
 DINOV2_S = "facebook/dinov2-small"
-COUNTS = (200, 800)  # both of which fill every batch and every chain of pairs
+COUNTS = (200, 500)  # both of which fill every batch and every chain of pairs
 
 
 def _time_and_memory(command):
@@ -40,7 +42,10 @@ def debias_command(images, device):
                 lap, own = divmod(index, len(images))
                 images[own].save(photos / f"{index}.jpg", quality=95 - lap)
             options = ["--images", photos, "--device", device, "--out", Path(scratch, "out")]
-            taken, megabytes = _time_and_memory([*PROGRAM, "debias", DINOV2_S, *options])
+            command = [*PROGRAM, "debias", DINOV2_S, *options]
+            # A fork server's children start small; others inherit this process's peak.
+            with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
+                taken, megabytes = pool.submit(_time_and_memory, command).result()
         row(count, duration(taken), f"{megabytes:,.0f} MB")
 
 
@@ -50,7 +55,7 @@ def applying_a_fix(images, device):
     model = vi.HookedViT.from_pretrained(DINOV2_S, device=device)
     fix = vi.Debias.fit(model, method="black")  # of rank 20, which is more than photos give
     header("Images in the batch", "A pass", "The intervention", "The exported map")
-    for count in (1, 16):
+    for count in (1, 4, 16):
         x = model.preprocess(images[:count])
         stream, features = model(x, stop_at_layer=model.cfg.n_layers), model.patch_features(x)
 

@@ -68,8 +68,9 @@ class FittedEdit(Fitted):
         return replace(self, fitted=fitted, control_seed=seed)
 
     def resolve(self, model: HookedViT) -> Edits:
-        name = model.points.one(next(iter(self.fitted)))
-        if (width := model.points[name].width(model.cfg.layout.on(self.grid))) != self.width:
+        points = model.points
+        name = points.one(next(iter(self.fitted)))
+        if (width := points[name].width(model.cfg.layout.on(self.grid))) != self.width:
             raise ValueError(f"{self!r} was fitted on width {self.width}, not {width}.")
         self.require_fitted_to(model)
         return [(name, self._edit) for name in self.fitted]
@@ -114,7 +115,8 @@ class ErasingEdit(FittedEdit):
     def _edited(self, patches: Patches, fitted: Eraser) -> Patches:
         # Copies, since autograd refuses a tensor that was fitted or loaded in inference mode.
         mean, read, write = (part.to(patches, copy=True) for part in fitted)
-        return patches - (patches - mean) @ read.T @ write
+        along = ((patches - mean) @ read.T).flatten(0, 1)
+        return torch.addmm(patches.flatten(0, 1), along, write, alpha=-1).view(patches.shape)
 
     def _randomised(self, fitted: Eraser, basis: Float[Tensor, "width width"]) -> Eraser:
         directions = basis[: len(fitted.read)].to(fitted.read, copy=True)
