@@ -85,10 +85,8 @@ def test_qwen_agrees_with_transformers(name, options, tmp_path):
 def test_qwen3_has_a_table_and_a_rotation_that_are_ablated_apart():
     tower, x = built("Qwen3VLVisionModel", **QWEN3), pixels(2, (16, 40))
     model = vi.HookedViT.from_model(tower)
-    for scheme, tensor in [
-        ("learned", tower.pos_embed.weight),
-        ("rope", tower.rotary_emb.inv_freq),
-    ]:
+    (frequencies,) = (each for name, each in tower.named_buffers() if name.endswith(".inv_freq"))
+    for scheme, tensor in [("learned", tower.pos_embed.weight), ("rope", frequencies)]:
         kept = tensor.data.clone()
         tensor.data.zero_()
         expected = qwen_output(tower, x).pooler_output.unflatten(0, (2, -1)).mean(1)
