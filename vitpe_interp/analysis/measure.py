@@ -15,7 +15,7 @@ from vitpe_interp.analysis.result import Result
 from vitpe_interp.checkpoints.load import read_checkpoint
 from vitpe_interp.config import Size
 from vitpe_interp.data.batches import Batch
-from vitpe_interp.data.images import Images
+from vitpe_interp.data.images import Images, units_of
 from vitpe_interp.data.load import load_images
 from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.hooks.intervention import Composed, Interventions, flatten
@@ -204,7 +204,7 @@ def stages(images: Images, fits: bool, seed: int) -> dict[Stage, np.ndarray]:
     """The indices of the images in each stage: a seeded 60/20/20 split, if any metric fits."""
     if not fits:
         return {"test": np.arange(len(images))}
-    units = np.arange(len(images)) if images.groups is None else images.groups
+    units = units_of(images)
     shuffled = np.random.default_rng(seed).permutation(np.unique(units))
     if len(shuffled) < MIN_IMAGES_TO_FIT:
         raise NotApplicableError(

@@ -144,9 +144,13 @@ class Images:
 
     def _shuffled_groups(self, seed: int) -> Indices:
         """The place of each image's group in a seeded order of the groups."""
-        groups = np.arange(len(self)) if self.groups is None else self.groups
-        distinct, group_of = np.unique(groups, return_inverse=True)
+        distinct, group_of = np.unique(units_of(self), return_inverse=True)
         return np.random.default_rng(seed).permutation(len(distinct))[group_of]
+
+
+def units_of(images: Images) -> Indices:
+    """A number for each image. Those that belong together, such as crops of a photo, share one."""
+    return np.arange(len(images)) if images.groups is None else images.groups
 
 
 def require_held_out(evaluation: Images, training: Images) -> None:

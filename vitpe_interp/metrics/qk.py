@@ -12,6 +12,7 @@ from torch import Tensor
 
 from vitpe_interp.cache.qk import PARTS, channel_bands, rotated
 from vitpe_interp.cache.rolled import MIN_PAIRS, MeanAndPosition, RolledRuns
+from vitpe_interp.data.images import units_of
 from vitpe_interp.errors import NotApplicableError, require_positive
 from vitpe_interp.hooks.intervention import flatten
 from vitpe_interp.hooks.names import Indices, indices
@@ -117,8 +118,7 @@ class _Shares(Accumulator):
             for layer in layers
         }
         super().__init__([points.one((p, i)) for i, own in self._reads.items() for p in own])
-        units = np.arange(len(setup.images)) if setup.images.groups is None else setup.images.groups
-        groups = np.unique(units % N_GROUPS)
+        groups = np.unique(units_of(setup.images) % N_GROUPS)
         self._estimate_of = torch.as_tensor(groups.searchsorted(np.arange(N_GROUPS)))
         self._parts: dict[str, MeanAndPosition] = {}
         for index, side in enumerate("qk"):

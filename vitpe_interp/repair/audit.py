@@ -15,7 +15,7 @@ from vitpe_interp.analysis.measure import checked_conditions, show_images, stage
 from vitpe_interp.analysis.measurement import Measurement
 from vitpe_interp.analysis.result import Result
 from vitpe_interp.config import Size
-from vitpe_interp.data.images import Images
+from vitpe_interp.data.images import Images, units_of
 from vitpe_interp.data.load import load_images
 from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.hooks.draws import Draws
@@ -29,7 +29,7 @@ from vitpe_interp.metrics.probes.probe import PositionProbe
 from vitpe_interp.region import rolled
 from vitpe_interp.repair.kept import Kept
 from vitpe_interp.repair.matching import Correspondence, FirstView, SamePlace, SecondView
-from vitpe_interp.repair.pairs import Chains, units_of, with_copies_together
+from vitpe_interp.repair.pairs import Chains, with_copies_together
 from vitpe_interp.vit import HookedViT, require_model
 
 

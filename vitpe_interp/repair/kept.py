@@ -10,11 +10,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn import functional as F
 
+from vitpe_interp.data.images import units_of
 from vitpe_interp.metrics.activation import N_GROUPS, Activation
 from vitpe_interp.metrics.base import Accumulator, Array, Row, Setup, SiteMetric
 from vitpe_interp.metrics.intervals import Estimate, jackknife
 from vitpe_interp.precision import precise
-from vitpe_interp.repair.pairs import units_of
 
 _N_NEIGHBOURS = 5
 _FEWEST_UNITS = 5  # with fewer, any features have much the same neighbours

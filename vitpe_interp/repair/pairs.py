@@ -11,15 +11,10 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from vitpe_interp.data.images import Images
+from vitpe_interp.data.images import Images, units_of
 from vitpe_interp.metrics.activation import N_GROUPS, Stage
 
 _LONGEST = 16  # units in a chain, so that many processes can share the chains
-
-
-def units_of(images: Images) -> np.ndarray:
-    """A number for each image. Those that belong together, such as crops of a photo, share one."""
-    return np.arange(len(images)) if images.groups is None else images.groups
 
 
 def with_copies_together(images: Images) -> Images:

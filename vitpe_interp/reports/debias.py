@@ -13,7 +13,7 @@ from vitpe_interp import storage
 from vitpe_interp.analysis.result import Result
 from vitpe_interp.config import Size
 from vitpe_interp.data.batches import batches
-from vitpe_interp.data.images import Images
+from vitpe_interp.data.images import Images, units_of
 from vitpe_interp.distributed import is_main
 from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.hooks.intervention import RECORD as EDIT_RECORD
@@ -21,7 +21,7 @@ from vitpe_interp.hooks.intervention import Interventions
 from vitpe_interp.interventions.debias import Debias
 from vitpe_interp.interventions.saving import AFFINE_FILE
 from vitpe_interp.repair.audit import audit, require_auditable
-from vitpe_interp.repair.pairs import units_of, with_copies_together
+from vitpe_interp.repair.pairs import with_copies_together
 from vitpe_interp.reports import report
 from vitpe_interp.reports.debias_page import debias_page
 from vitpe_interp.reports.debias_text import cautions, summary_table, verdict

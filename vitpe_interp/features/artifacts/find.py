@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from vitpe_interp.config import Size
-from vitpe_interp.data.images import Images
+from vitpe_interp.data.images import Images, units_of
 from vitpe_interp.data.load import load_images
 from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.features.artifacts.cost import measure_cost
@@ -89,8 +89,7 @@ def find_artifacts(
 
 def _shuffled_groups(images: Images, seed: int) -> np.ndarray:
     """A number for each photo, in a seeded order. Crops of one photo share theirs."""
-    own = np.arange(len(images)) if images.groups is None else images.groups
-    distinct, groups = np.unique(own, return_inverse=True)
+    distinct, groups = np.unique(units_of(images), return_inverse=True)
     if len(images) < _MIN_IMAGES or len(distinct) < 2:
         raise NotApplicableError(
             f"find_artifacts needs {_MIN_IMAGES} images or more, from 2 or more distinct photos. "

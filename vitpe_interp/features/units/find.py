@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 
 from vitpe_interp.config import Size
+from vitpe_interp.data.images import units_of
 from vitpe_interp.data.load import load_images
 from vitpe_interp.errors import NotApplicableError
 from vitpe_interp.features.passes import own_shuffle, read_passes
@@ -72,8 +73,7 @@ def find_units(
     source = Source.of(model, load_images(images), site, layers, interventions, size)
     _require_enough_images(source, false_discovery_rate)
     shuffle = own_shuffle(seed)
-    groups = source.images.groups
-    groups = np.arange(len(source.images)) if groups is None else groups
+    groups = units_of(source.images)
     intact: dict[str, IntactSums] = {}
     permuted: dict[str, PermutedSums] = {}
 
